@@ -1,0 +1,1 @@
+"""Sweeps and wrap presets. Hydra finds them here as `pkg://orchestrator.conf`."""

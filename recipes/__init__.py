@@ -1,0 +1,1 @@
+"""Models, data and losses. Private; knows nothing of precision, wrapping or scheduling."""

@@ -1,0 +1,1 @@
+"""The training core: one trial from a JSON spec. Private; never imports Ray, Hydra or wandb."""
