@@ -1,0 +1,55 @@
+"""wav2vec 2.0 with Conformer blocks: speech recognition with CTC, or masked contrastive pre-training."""
+
+from typing import Any
+
+import torch
+from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerForCTC, Wav2Vec2ConformerForPreTraining
+
+from .errors import InputError, suggestion
+from .modeling.positions import sinusoids
+from .waveform.recipe import WaveformRecipe
+from .waveform.task import SMALL, TINY, Architecture
+
+POSITIONS = ("absolute", "relative", "rotary")
+SIZES = {
+    "tiny": TINY | {"conv_depthwise_kernel_size": 7, "max_source_positions": 1024},
+    "small": SMALL,
+    "base": {},
+}
+
+
+def _arrange_positions(model: Any) -> None:
+    encoder, kind = model.wav2vec2_conformer.encoder, model.config.position_embeddings_type
+    if kind is not None and kind not in POSITIONS:
+        raise InputError(
+            f'model.position_embeddings_type: "{kind}" is unknown. {suggestion(kind, POSITIONS)}'
+        )
+    # transformers builds this convolution but never calls it, and DDP would wait for its gradient.
+    encoder.pos_conv_embed.requires_grad_(False)
+    if kind == "absolute":
+        encoder.register_forward_pre_hook(_add_sinusoids)
+
+
+def _add_sinusoids(encoder: torch.nn.Module, arguments: tuple) -> tuple:
+    states, *others = arguments
+    return (states + sinusoids(states.shape[1], states.shape[2], like=states), *others)
+
+
+_recipe = WaveformRecipe(
+    Architecture(
+        Wav2Vec2ConformerConfig,
+        Wav2Vec2ConformerForCTC,
+        Wav2Vec2ConformerForPreTraining,
+        SIZES,
+        _arrange_positions,
+    )
+)
+
+build = _recipe.build
+batches = _recipe.batches
+validation = _recipe.validation
+loss = _recipe.loss
+weight = _recipe.weight
+evaluate = _recipe.evaluate
+data_source = _recipe.data_source
+prepare = _recipe.prepare

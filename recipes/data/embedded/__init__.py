@@ -1,0 +1,1 @@
+"""Default data that needs no download: shipped in an ordinary package, or generated."""

@@ -1,0 +1,1 @@
+"""File formats, read lazily and with the place of every row."""

@@ -1,0 +1,57 @@
+"""Finds the columns that a reader needs among those that a file has."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ... import options
+from ...config import Config
+
+
+@dataclass(frozen=True)
+class Column:
+    role: str  # users name the column in data.<role>_column
+    usual_names: tuple[str, ...]
+    required: bool = True
+    named: str | None = None
+    # For a column that has no usual name: which names could be it. The first one free is taken.
+    could_be: Callable[[str], bool] | None = None
+
+    def as_configured(self, config: Config) -> "Column":
+        named = options.text(config, f"data.{self.role}_column")
+        return Column(self.role, self.usual_names, self.required or bool(named), named, self.could_be)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find(columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
+    """The position of each role that the header has. `translation.en` also answers to `en`."""
+    spellings = [(plain(name), plain(name.rpartition(".")[2])) for name in header]
+    found: dict[str, int] = {}
+
+    def take(column: Column, candidates: list[int]) -> None:
+        free = [index for index in candidates if index not in found.values()]
+        if free and column.role not in found:
+            found[column.role] = free[0]
+
+    for column in sorted(columns, key=lambda column: column.named is None):
+        for name in [plain(column.named)] if column.named else column.usual_names:
+            take(column, [index for index, spelt in enumerate(spellings) if name in spelt])
+    for column in columns:
+        if column.could_be and not column.named:
+            take(column, [index for index, spelt in enumerate(spellings) if column.could_be(spelt[0])])
+    return found
+
+
+def missing(columns: Sequence[Column], header: Sequence[str]) -> list[Column]:
+    found = find(columns, header)
+    return [column for column in columns if column.required and column.role not in found]
+
+
+def complaint(column: Column, header: Sequence[str]) -> str:
+    has = ", ".join(f'"{name[:40]}"' for name in header[:12])
+    if column.named:
+        return f'there is no column "{column.named}" (data.{column.role}_column) among {has}.'
+    return f"found no {column.role} column among {has}. Name it in data.{column.role}_column."

@@ -1,0 +1,173 @@
+"""How a table's lines become cells: JSON lines, or delimited text with or without a header."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import InputError
+from . import columns as column_names
+from .columns import Column
+from .lines import Line, TextFile
+
+DELIMITERS = "\t,;|"
+MOST_TITLE_LINES = 10
+QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+COLUMN_NAME = re.compile(r"[A-Za-z][\w-]*")
+
+
+class BadRow(Exception):
+    """What is wrong with a row. Whoever catches it knows the place."""
+
+
+@dataclass(frozen=True)
+class JsonLayout:
+    names: dict[str, str]
+    first_line: int = 1
+
+    def records(self, lines: Iterator[Line]) -> Iterator[Line]:
+        return lines
+
+    def cells(self, text: str) -> dict[str, Any]:
+        fields = _json_fields(text)
+        return {role: fields.get(name) for role, name in self.names.items()}
+
+
+@dataclass(frozen=True)
+class DelimitedLayout:
+    delimiter: str
+    quoted: bool
+    positions: dict[str, int]
+    width: int
+    first_line: int
+
+    def records(self, lines: Iterator[Line]) -> Iterator[Line]:
+        """Joins the lines of a quoted cell that spans several, and drops a spreadsheet's empty rows."""
+        cell = rf'(?: *"(?:[^"]|"")*"[^{self.delimiter}]*|(?! *")[^{self.delimiter}]*)'
+        left_open = re.compile(rf'(?:{cell}[{self.delimiter}])* *"(?:[^"]|"")*')
+        for line in lines:
+            text = line.text
+            while self.quoted and text.count('"') % 2 and left_open.fullmatch(text):
+                following = next(lines, None)
+                if following is None or len(text) > csv.field_size_limit():
+                    break
+                text += following.text
+            if text.strip(f'{self.delimiter}" \r\n'):
+                yield line if text is line.text else line._replace(text=text)
+
+    def cells(self, text: str) -> dict[str, Any]:
+        cells = _split(text, self.delimiter, self.quoted)
+        # A tab is never part of a sentence, but an unquoted comma is, and would shift the columns.
+        spills = self.delimiter != "\t" and any(cells[self.width :])
+        if spills or len(cells) <= max(self.positions.values()):
+            hint = f' Quote a cell that holds "{self.delimiter}".' if spills else ""
+            raise BadRow(f"{len(cells)} column(s) where the table has {self.width}.{hint}")
+        return {role: cells[position] for role, position in self.positions.items()}
+
+
+Layout = JsonLayout | DelimitedLayout
+
+
+def detect(file: TextFile, head: list[Line], columns: Sequence[Column], header: bool | None) -> Layout:
+    """`head` is the file's first lines that hold anything."""
+    is_json = file.path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if is_json or head[0].text.lstrip().startswith('{"'):
+        return _json_layout(file, head[0], columns)
+    named = _under_header(head, columns) if header is not False else None
+    return named or _by_position(file, head, columns, header)
+
+
+def _json_layout(file: TextFile, first: Line, columns: Sequence[Column]) -> JsonLayout:
+    try:
+        names = list(_json_fields(first.text))
+        for column in column_names.missing(columns, names):
+            raise BadRow(column_names.complaint(column, names))
+    except BadRow as error:
+        raise InputError(f"{file.place(first)}: {error}") from None
+    return JsonLayout({role: names[index] for role, index in column_names.find(columns, names).items()})
+
+
+def _json_fields(text: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        reason = getattr(error, "msg", "nested too deeply")
+        raise BadRow(f"not JSON ({reason}). Each line must be one whole object, with no title.") from None
+    if not isinstance(record, dict):
+        raise BadRow(f"a JSON {type(record).__name__}, where each line must be one object.")
+    fields = {}
+    for name, value in record.items():
+        if isinstance(value, dict):
+            fields.update({f"{name}.{inner}".casefold(): cell for inner, cell in value.items()})
+        else:
+            fields[name.casefold()] = value
+    return fields
+
+
+def _under_header(head: list[Line], columns: Sequence[Column]) -> DelimitedLayout | None:
+    for line in head[: MOST_TITLE_LINES + 1]:
+        for delimiter in DELIMITERS:
+            names = _lenient_split(line.text, delimiter)
+            if not column_names.missing(columns, names) and (len(names) > 1 or delimiter == ","):
+                positions = column_names.find(columns, names)
+                quoted = _is_quoted(head, delimiter)
+                return DelimitedLayout(delimiter, quoted, positions, len(names), line.number + 1)
+    return None
+
+
+def _by_position(
+    file: TextFile, head: list[Line], columns: Sequence[Column], header: bool | None
+) -> DelimitedLayout:
+    def shape(delimiter: str) -> tuple[int, int]:
+        """How many lines agree on a number of columns, and that number."""
+        widths = Counter(len(_lenient_split(line.text, delimiter)) for line in head)
+        if delimiter == "\t" and widths[1] <= len(head) / 2:
+            return len(head), max(widths, key=lambda width: (width > 1, widths[width]))
+        return max(((lines, width) for width, lines in widths.items() if width > 1), default=(0, 1))
+
+    delimiter = max(DELIMITERS, key=lambda delimiter: shape(delimiter)[0])
+    width = shape(delimiter)[1]
+    rows = [(line, _lenient_split(line.text, delimiter)) for line in head]
+    rows = [(line, cells) for line, cells in rows if any(cells)] or rows
+    first, names = next(((line, cells) for line, cells in rows if sum(map(bool, cells)) > 1), rows[0])
+    # Single words above sentences are names that we do not know; above single words they are data.
+    wordlike = [all(COLUMN_NAME.fullmatch(cell) for cell in cells if cell) for _, cells in rows]
+    looks_named = all(COLUMN_NAME.fullmatch(name) for name in names if name) and not all(wordlike[:3])
+    needed = [column for column in columns if column.required]
+    has_header = looks_named if header is None else header
+    lacking = column_names.missing(columns, names)
+    if lacking and (has_header or width < len(needed) or any(column.named for column in needed)):
+        hint = " If that line is data, set data.header=false." if looks_named and width > 1 else ""
+        raise InputError(f"{file.place(first)}: {column_names.complaint(lacking[0], names)}{hint}")
+    positions = {column.role: position for position, column in enumerate(needed)}
+    return DelimitedLayout(delimiter, _is_quoted(head, delimiter), positions, width, 1)
+
+
+def _is_quoted(head: list[Line], delimiter: str) -> bool:
+    """Tab-separated corpora seldom quote, so there a quote is text unless all of them enclose cells."""
+    if delimiter != "\t":
+        return True
+    cells = [cell.strip() for line in head for cell in line.text.split("\t") if '"' in cell]
+    return bool(cells) and all(QUOTED_CELL.fullmatch(cell) for cell in cells)
+
+
+def _split(text: str, delimiter: str, quoted: bool) -> list[str]:
+    if not quoted or '"' not in text:
+        return [cell.strip() for cell in text.split(delimiter)]
+    try:
+        reader = csv.reader([text.strip("\r\n ")], delimiter=delimiter, skipinitialspace=True, strict=True)
+        return [cell.strip() for cell in next(reader)]
+    except csv.Error as error:
+        if delimiter == "\t":
+            return _split(text, delimiter, quoted=False)
+        raise BadRow(f"a quote is out of place or never closed ({error}).") from None
+
+
+def _lenient_split(text: str, delimiter: str) -> list[str]:
+    try:
+        return _split(text, delimiter, quoted=True)
+    except BadRow:
+        return _split(text, delimiter, quoted=False)

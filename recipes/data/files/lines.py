@@ -1,0 +1,108 @@
+"""A text file of any size: its lines from the start, or blocks of them from anywhere."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import NamedTuple, TextIO
+
+from ...errors import InputError
+from ..shuffling import scattered
+
+# Up to here a file is held in memory. Counted in text, so that the encoding has no say.
+SMALL_ROWS = 50_000
+SMALL_CHARACTERS = 16_000_000
+BLOCK_BYTES = 1024
+
+
+class Line(NamedTuple):
+    text: str
+    number: int  # counted from `offset`, since a block does not know how many lines precede it
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+    size: int
+    modified: int  # so that an edited file is another key in a cache
+
+    @classmethod
+    def at(cls, path: Path, encoding: str | None) -> "TextFile":
+        try:
+            with path.open("rb") as stream:
+                encoding = codecs.lookup(encoding or json.detect_encoding(stream.read(4))).name
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}.") from None
+        except LookupError:
+            raise InputError(f'data.encoding: "{encoding}" is not an encoding.') from None
+        status = path.stat()
+        return cls(path, encoding, status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        try:
+            with self.path.open(encoding=self.encoding) as stream:
+                yield stream
+        except UnicodeError:
+            raise self.undecodable() from None
+
+    def lines(self) -> Iterator[Line]:
+        with self.open() as stream:
+            for number, text in enumerate(stream, 1):
+                yield Line(text, number)
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether a newline byte marks where a line starts, which in UTF-16 it does not."""
+        if self.encoding.startswith(("utf-16", "utf-32")):
+            return False
+        with self.path.open("rb") as stream:
+            return b"\n" in stream.read(1 << 20)
+
+    def scattered_lines(self, random: Random) -> Iterator[Line]:
+        """Every line once. A line belongs to the block in which it starts."""
+        with self.path.open("rb") as stream:
+            for block in scattered(-(-self.size // BLOCK_BYTES), random):
+                stream.seek(max(block * BLOCK_BYTES - 1, 0))
+                if block:
+                    stream.readline(BLOCK_BYTES + 1)
+                offset, number = stream.tell(), 0
+                while stream.tell() < (block + 1) * BLOCK_BYTES and (raw := stream.readline()):
+                    number += 1
+                    try:
+                        yield Line(raw.decode(self.encoding), number, offset)
+                    except UnicodeError:
+                        raise self.undecodable() from None
+
+    def place(self, line: Line) -> str:
+        """`file:line`. It reads the file up to that line, so it is for errors alone."""
+        before = 0
+        with self.path.open("rb") as stream:
+            while chunk := stream.read(min(1 << 20, line.offset - stream.tell())):
+                before += chunk.count(b"\n")
+        return f"{self.path}:{before + line.number}"
+
+    def undecodable(self) -> InputError:
+        with self.path.open(encoding=self.encoding, errors="replace") as stream:
+            number = next((number for number, text in enumerate(stream, 1) if "\ufffd" in text), 1)
+        return InputError(
+            f"{self.path}:{number}: this is not {self.encoding} text. Save the file as UTF-8, "
+            "or name its encoding, such as data.encoding=cp1252."
+        )
+
+
+def small_enough(lines: Iterator[Line]) -> list[Line] | None:
+    """The lines that hold anything, or None as soon as they prove too many to keep in memory."""
+    kept, characters = [], 0
+    for line in lines:
+        if not line.text.isspace():
+            kept.append(line)
+            characters += len(line.text)
+            if len(kept) > SMALL_ROWS or characters > SMALL_CHARACTERS:
+                return None
+    return kept

@@ -1,0 +1,113 @@
+"""Utterances, from a manifest, a metadata folder or a LibriSpeech tree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import gcd
+from pathlib import Path
+
+import numpy as np
+
+from .. import options
+from ..config import Config
+from ..errors import InputError
+from .corpus import Corpus, Source, in_memory
+from .embedded import tones
+from .files.columns import Column
+from .files.folders import read_tree
+from .files.tables import Row, metadata_in, read_table, text_file
+
+RATE = 16_000
+AUDIO = Column(
+    "audio",
+    ("audio_filepath", "file_name", "audio", "audio_path", "wav", "path", "file", "filename", "filepath"),
+)
+LABELS = {
+    "text": Column("text", ("text", "transcription", "transcript", "sentence", "normalized_text")),
+    "speaker": Column("speaker", ("speaker", "speaker_id", "spk_id", "client_id", "label")),
+}
+SEGMENT = (Column("offset", ("offset",), required=False), Column("duration", ("duration",), required=False))
+
+
+@dataclass(frozen=True)
+class Utterance:
+    key: str
+    label: str  # the transcript or the speaker, whichever was asked for
+    waveform: Callable[[int], np.ndarray]  # mono, at the rate given
+    row: Row | None = None
+
+    def check(self) -> None:
+        if self.row and not self.row.file_at("audio").is_file():
+            raise self.row.error(f"{self.row.file_at('audio')} does not exist.")
+
+
+def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
+    """`label` is "text", "speaker", or None where the audio alone is needed."""
+
+    def read(path: Path) -> Source[Utterance]:
+        table = metadata_in(path) if path.is_dir() else path
+        columns = (AUDIO, *([LABELS[label]] if label else []), *SEGMENT)
+        rows = read_table(table, columns, config) if table else _librispeech(path, config)
+        return rows.map(
+            partial(_utterance, label=label, longest=options.number(config, "data.max_seconds", 40))
+        )
+
+    def generated(index: int) -> Utterance:
+        name = f"speaker {tones.speaker(index)}" if label == "speaker" else tones.transcript(index)
+        return Utterance(str(index), name, partial(tones.waveform, index))
+
+    return Corpus(config, read, lambda: in_memory(tones.DESCRIPTION, range(tones.UTTERANCES)).map(generated))
+
+
+def _librispeech(root: Path, config: Config) -> Source[Row]:
+    def chapter(folder: Path, names: list[str]) -> list[Row]:
+        audio = {Path(name).stem: name for name in names if name.lower().endswith((".flac", ".wav"))}
+        rows = []
+        for file in [text_file(folder / name, config) for name in names if name.endswith(".trans.txt")]:
+            for line in file.lines():
+                if words := line.text.split():
+                    cells = {"audio": audio.get(words[0], f"{words[0]}.flac"), "text": " ".join(words[1:])}
+                    rows.append(Row({**cells, "speaker": words[0].partition("-")[0]}, file, line))
+        return rows
+
+    return read_tree(root, chapter, "metadata.jsonl, metadata.csv or LibriSpeech *.trans.txt")
+
+
+def _utterance(row: Row, label: str | None, longest: float) -> Utterance:
+    name = row.text("audio").replace("\\", "/")
+    offset = row.number("offset")
+    key = name if offset is None else f"{name}@{offset}"
+    return Utterance(key, row.text(label) if label else "", partial(_decode, row, longest), row)
+
+
+def _decode(row: Row, longest: float, rate: int) -> np.ndarray:
+    try:
+        import soundfile
+    except (ImportError, OSError) as error:
+        raise InputError(f"Reading audio files needs the soundfile package: {error}") from None
+
+    path, offset = row.file_at("audio"), row.number("offset")
+    # Without an offset, a manifest's duration is a rounded note and not a cut.
+    duration = None if offset is None else row.number("duration")
+    try:
+        with soundfile.SoundFile(path) as audio:
+            stored_rate = audio.samplerate
+            audio.seek(round((offset or 0) * stored_rate))
+            frames = round(duration * stored_rate) if duration else audio.frames - audio.tell()
+            if frames > longest * stored_rate:
+                seconds = frames / stored_rate
+                raise row.error(
+                    f"{path} lasts {seconds:.1f} s. Cut it, or raise data.max_seconds={longest:g}."
+                )
+            samples = audio.read(frames, dtype="float32", always_2d=True).mean(axis=1)
+    except soundfile.SoundFileError as error:
+        problem = f"cannot be read as audio ({error})" if path.exists() else "does not exist"
+        raise row.error(f"{path} {problem}.") from None
+    if not len(samples) or not np.isfinite(samples).all():
+        raise row.error(f"{path} holds no samples, or some that are not finite.")
+    if stored_rate == rate:
+        return samples
+    from scipy.signal import resample_poly
+
+    common = gcd(rate, stored_rate)
+    return resample_poly(samples, rate // common, stored_rate // common).astype(np.float32)

@@ -1,0 +1,1 @@
+"""What several recipes share: model options, pretrained weights, losses and metrics."""

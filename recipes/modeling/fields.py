@@ -1,0 +1,116 @@
+"""Builds a model's config from a size preset or a pretrained model, and the user's `model.*` keys."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import PreTrainedConfig
+
+from .. import options
+from ..config import Config
+from ..errors import InputError
+from .pretrained import Pretrained
+
+C = TypeVar("C", bound=PreTrainedConfig)
+Sizes = Mapping[str, Mapping[str, Any]]
+
+OTHER_RANDOMNESS = ("layerdrop", "mask_time_prob", "mask_feature_prob", "drop_path", "scheduled_sampling")
+# The trial decides these, so a user's value would have no effect.
+NOT_OPTIONS = ("dtype", "use_cache", "return_dict", "architectures", "model_type", "transformers_version")
+
+
+def size_preset(config: Config, sizes: Sizes) -> dict[str, Any]:
+    return dict(sizes[options.choice(config, "model.size", sizes, "tiny")])
+
+
+def configured(config: Config, config_class: type[C], defaults: Mapping[str, Any], scope: str = "model") -> C:
+    """Derived fields are left to the constructor, so that they follow the user's values."""
+    try:
+        fields = _merged(defaults, _overrides(config, config_class(**_merged(defaults, {})), scope))
+        return _finished(config, config_class(**fields))
+    except (StrictDataclassError, ValueError, TypeError, ZeroDivisionError) as error:
+        raise _refusal(scope, error) from None
+
+
+def adjusted(config: Config, model_config: C, scope: str = "model") -> C:
+    """A pretrained model's config, with the user's values."""
+    try:
+        _assign(model_config, _overrides(config, model_config, scope))
+    except (StrictDataclassError, ValueError, TypeError) as error:
+        raise _refusal(scope, error) from None
+    return _finished(config, model_config)
+
+
+def instantiate(
+    model_class: Any, model_config: PreTrainedConfig, pretrained: Pretrained | None = None
+) -> Any:
+    if pretrained:
+        return pretrained.model(model_class, model_config)
+    try:
+        return model_class(model_config)
+    except (ValueError, KeyError) as error:
+        raise _refusal("model", error) from None
+
+
+def _overrides(config: Config, model_config: PreTrainedConfig, scope: str) -> dict[str, Any]:
+    current = vars(model_config)
+    fields = _dropouts(config, current)
+    given = options.lookup(config, scope, {})
+    for key in given if isinstance(given, Mapping) else ():
+        field = model_config.attribute_map.get(key, key)
+        is_nested = isinstance(current.get(field), PreTrainedConfig)
+        if field in current and field not in NOT_OPTIONS and not is_nested:
+            fields[field] = _plain(given[key])
+    for field, value in current.items():
+        if isinstance(value, PreTrainedConfig):
+            fields[field] = _overrides(config, value, f"{scope}.{field}")
+    return fields
+
+
+def _dropouts(config: Config, current: Mapping[str, Any]) -> dict[str, Any]:
+    """What `model.dropout` sets: every dropout, and at 0 everything else that is random."""
+    if options.lookup(config, "model.dropout") is None:
+        return {}
+    rate = options.share(config, "model.dropout", 0)
+    if rate and "dropout" in current:
+        return {"dropout": rate}
+    marks = ("dropout", "pdrop", *(() if rate else OTHER_RANDOMNESS))
+    return {
+        field: rate
+        for field, value in current.items()
+        if type(value) in (int, float) and any(mark in field for mark in marks)
+    }
+
+
+def _finished(config: Config, model_config: C) -> C:
+    if options.lookup(config, "model.attention") is not None:
+        model_config._attn_implementation = options.choice(
+            config, "model.attention", ("eager", "sdpa"), "sdpa"
+        )
+    if hasattr(model_config, "use_cache"):
+        model_config.use_cache = False
+    return model_config
+
+
+def _merged(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**defaults, **overrides}
+    for field, value in defaults.items():
+        if isinstance(value, Mapping):
+            merged[field] = _merged(value, overrides.get(field, {}))
+    return merged
+
+
+def _assign(model_config: PreTrainedConfig, fields: Mapping[str, Any]) -> None:
+    for field, value in fields.items():
+        if isinstance(nested := getattr(model_config, field), PreTrainedConfig):
+            _assign(nested, value)
+        else:
+            setattr(model_config, field, value)
+
+
+def _plain(value: Any) -> Any:
+    return {key: _plain(value[key]) for key in value} if isinstance(value, Mapping) else value
+
+
+def _refusal(scope: str, error: Exception) -> InputError:
+    return InputError(f"{scope}: {' '.join(str(error).split())}")

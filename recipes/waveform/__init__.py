@@ -1,0 +1,1 @@
+"""What the recipes for models of raw audio share: CTC and masked contrastive pre-training."""

@@ -1,0 +1,103 @@
+"""Speech recognition with the CTC loss."""
+
+from itertools import groupby
+from random import Random
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .. import options
+from ..config import Config
+from ..data import vocabulary
+from ..data.batching import Batch, lengths, padded
+from ..data.speech import Utterance
+from ..modeling import fields
+from ..modeling.error_rates import error_rates
+from ..modeling.pretrained import Pretrained
+from ..modeling.tokens import Metrics
+from .task import Architecture, WaveformTask, model_inputs
+
+SAMPLE_UTTERANCES = 1000
+REDUCTIONS = ("token", "mean", "sum")
+
+
+class Ctc(WaveformTask):
+    def __init__(self, config: Config, architecture: Architecture) -> None:
+        super().__init__(config, architecture, "text")
+        named = Pretrained.named_in(config, "model.tokenizer")
+        tokenizer = named.tokenizer() if named else self.pretrained and self.pretrained.optional_tokenizer()
+        if tokenizer:
+            self.alphabet = vocabulary.adopted_alphabet(tokenizer)
+        else:
+            self.alphabet = vocabulary.characters(
+                clip.label for clip in self.corpus.sample(SAMPLE_UTTERANCES)
+            )
+        self.configure({"vocab_size": self.alphabet.size, "pad_token_id": self.alphabet.blank})
+        self._needs_new_head = not tokenizer and self.model_config.vocab_size != self.alphabet.size
+        _reduction(config)
+
+    def build(self) -> nn.Module:
+        if self.pretrained and self._needs_new_head:
+            self.model_config.vocab_size = self.alphabet.size
+            model = self.pretrained.model(
+                self.architecture.ctc_class, self.model_config, ignore_mismatched_sizes=True
+            )
+        else:
+            model = fields.instantiate(self.architecture.ctc_class, self.model_config, self.pretrained)
+        self.finish(model)
+        return model
+
+    def collate(self, utterances: list[Utterance], random: Random) -> Batch:
+        inputs, frames = self.waveforms(utterances)
+        labels = [self.alphabet.encode(utterance.label) for utterance in utterances]
+        # A part of a batch must say what its symbols mean and how large the whole was.
+        constants = {"blank": self.alphabet.blank, "space": self.alphabet.space, "batch_size": len(labels)}
+        return {
+            **inputs,
+            **{name: torch.full((len(labels),), value) for name, value in constants.items()},
+            "frames": frames,
+            "labels": padded(labels, self.alphabet.blank),
+            "label_lengths": lengths(labels),
+        }
+
+    @staticmethod
+    def loss(model: nn.Module, batch: Batch, config: Config) -> torch.Tensor:
+        log_probabilities = model(**model_inputs(batch)).logits.float().log_softmax(-1).transpose(0, 1)
+        tokens = batch["label_lengths"]
+        losses = functional.ctc_loss(
+            log_probabilities,
+            batch["labels"],
+            batch["frames"],
+            tokens,
+            blank=int(batch["blank"][0]),
+            reduction="none",
+            # A transcript with more symbols than its audio has frames is no fault of the precision.
+            zero_infinity=options.flag(config, "model.ctc_zero_infinity", True),
+        )
+        match _reduction(config):
+            case "mean":
+                return (losses / tokens).mean()
+            case "sum":
+                return (losses * batch["batch_size"]).mean()
+        return losses.sum() / tokens.sum()
+
+    @staticmethod
+    def weight(batch: Batch, config: Config) -> int:
+        tokens = batch["label_lengths"]
+        return int(tokens.sum()) if _reduction(config) == "token" else len(tokens)
+
+    @staticmethod
+    def evaluate(model: nn.Module, batch: Batch) -> Metrics:
+        paths = model(**model_inputs(batch)).logits.argmax(-1).tolist()
+        blank = int(batch["blank"][0])
+        guesses = [
+            [symbol for symbol, _ in groupby(path[:frames]) if symbol != blank]
+            for path, frames in zip(paths, batch["frames"].tolist(), strict=True)
+        ]
+        references = [[symbol for symbol in row if symbol != blank] for row in batch["labels"].tolist()]
+        return error_rates(zip(references, guesses, strict=True), int(batch["space"][0]))
+
+
+def _reduction(config: Config) -> str:
+    return options.choice(config, "model.ctc_loss_reduction", REDUCTIONS, "token")

@@ -1,0 +1,57 @@
+"""The recipe functions of wav2vec2 and its relatives, for either objective."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import options
+from ..config import Config
+from ..data import batching
+from ..data.batching import Batch
+from ..data.speech import Utterance
+from ..modeling.tokens import Metrics
+from .contrastive import Contrastive
+from .ctc import Ctc
+from .task import BATCH_SIZE, Architecture
+
+OBJECTIVES: dict[str, Any] = {"ctc": Ctc, "pretrain": Contrastive}
+
+
+class WaveformRecipe:
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+
+    def build(self, config: Config) -> nn.Module:
+        return self._task(config).build()
+
+    def batches(self, config: Config) -> Iterable[Batch]:
+        task = self._task(config)
+        return batching.training(config, task.corpus, task.collate, BATCH_SIZE)
+
+    def validation(self, config: Config) -> Iterable[Batch]:
+        task = self._task(config)
+        return batching.held_out(config, task.corpus, task.collate, BATCH_SIZE)
+
+    def loss(self, model: nn.Module, batch: Batch, config: Config) -> torch.Tensor:
+        return _objective(config).loss(model, batch, config)
+
+    def weight(self, batch: Batch, config: Config) -> int:
+        return _objective(config).weight(batch, config)
+
+    def evaluate(self, model: nn.Module, batch: Batch, config: Config) -> Metrics:
+        return _objective(config).evaluate(model, batch)
+
+    def data_source(self, config: Config) -> str:
+        return self._task(config).corpus.name
+
+    def prepare(self, config: Config) -> None:
+        self._task(config).corpus.check(Utterance.check)
+
+    def _task(self, config: Config) -> Ctc | Contrastive:
+        return _objective(config)(config, self._architecture)
+
+
+def _objective(config: Config) -> Any:
+    return OBJECTIVES[options.choice(config, "model.objective", OBJECTIVES, "ctc")]
