@@ -18,9 +18,9 @@ from .errors import InputError
 from .modeling import fields, tokens
 from .modeling.pretrained import Pretrained, tokenizer_for
 
-BATCH_SIZE = 16
+BATCH_SIZE = 12
 SIZES = {
-    "tiny": {"d_model": 64, "n_layer": 2, "n_head": 2, "d_inner": 256, "vocab_size": 1000},
+    "tiny": {"d_model": 64, "n_layer": 2, "n_head": 2, "d_inner": 128, "vocab_size": 1000},
     "small": {"d_model": 256, "n_layer": 6, "n_head": 4, "d_inner": 1024, "vocab_size": 8000},
     "base": {"d_model": 768, "n_layer": 12, "n_head": 12, "d_inner": 3072},
 }

@@ -27,7 +27,7 @@ class Pretrained:
         found = _load(AutoConfig, self.name, self._trusted)
         if model_types and found.model_type not in model_types:
             raise InputError(
-                f"{self.name} is a {found.model_type} model, and this recipe takes {' or '.join(model_types)}. "
+                f"{self.name} is a {found.model_type} model, not {' or '.join(model_types)}. "
                 f"Try the recipe hf:{self.name}."
             )
         return found

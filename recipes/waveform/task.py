@@ -31,6 +31,8 @@ TINY = {
     "num_conv_pos_embeddings": 8,
     "num_conv_pos_embedding_groups": 4,
     "layerdrop": 0.0,
+    "attention_dropout": 0.0,
+    "activation_dropout": 0.0,
     "mask_time_length": 2,
     "mask_time_min_masks": 0,
     "num_codevectors_per_group": 32,
@@ -67,6 +69,8 @@ class WaveformTask:
         self.model_config: Any = None
         stored = self.pretrained.feature_extractor() if self.pretrained else None
         self._extractor = stored or Wav2Vec2FeatureExtractor(return_attention_mask=True)
+        # Convolution libraries prepare a kernel for each new length, so give them few lengths.
+        self._padding_step = None if stored else speech.RATE // 4
 
     def configure(self, defaults: Mapping[str, Any]) -> None:
         config_class = self.architecture.config_class
@@ -80,6 +84,8 @@ class WaveformTask:
     def finish(self, model: Any) -> None:
         if options.flag(self.config, "model.freeze_feature_encoder", False):
             model.freeze_feature_encoder()
+        # transformers asks for the waveform's gradient, a costly one that only its own checkpointing needs.
+        model.base_model.feature_extractor._requires_grad = False
         self.architecture.finish(model)
 
     def waveforms(self, utterances: list[Utterance]) -> tuple[Batch, torch.Tensor]:
@@ -89,7 +95,13 @@ class WaveformTask:
         rate = self._extractor.sampling_rate
         signals = [utterance.waveform(rate) for utterance in utterances]
         signals = [np.pad(signal, (0, max(shortest - len(signal), 0))) for signal in signals]
-        features = self._extractor(signals, sampling_rate=rate, padding=True, return_tensors="np")
+        features = self._extractor(
+            signals,
+            sampling_rate=rate,
+            padding=True,
+            pad_to_multiple_of=self._padding_step,
+            return_tensors="np",
+        )
         inputs = {name: torch.from_numpy(values) for name, values in features.items()}
         # Models trained without a mask take the padding for silence, and so does transformers' loss.
         masked = "attention_mask" in inputs

@@ -9,7 +9,7 @@ UTTERANCES = 2000
 SPEAKERS = 12
 WORDS = ("no", "one", "ten", "tea", "sit", "rain", "nose", "star", "east", "iron", "note", "air")
 LETTERS = sorted(set("".join(WORDS)))
-LETTER_SECONDS = 0.12
+LETTER_SECONDS = 0.1
 
 
 def transcript(index: int) -> str:
