@@ -19,6 +19,8 @@ Collate = Callable[[list[T], Random], Batch]
 
 IGNORED = -100
 LENGTH_SORTED_WINDOW = 1024
+# Convolution libraries prepare a kernel for each new length, so spectra are padded to few lengths.
+FRAME_STEP = 20
 
 
 class Split(Protocol[T_co]):
@@ -93,9 +95,9 @@ def by_tokens(
         yield from groups
 
 
-def padded(rows: Sequence[Any], fill: float, dtype: type = np.int64) -> torch.Tensor:
-    """Rows of unequal length, filled at the end of their first dimension."""
-    table: np.ndarray = np.full((len(rows), max(map(len, rows)), *np.shape(rows[0])[1:]), fill, dtype)
+def padded(rows: Sequence[Any], fill: float, dtype: type = np.int64, step: int = 1) -> torch.Tensor:
+    """Rows of unequal length, filled at the end of their first dimension, to a multiple of `step`."""
+    table: np.ndarray = np.full((len(rows), _width(rows, step), *np.shape(rows[0])[1:]), fill, dtype)
     for index, row in enumerate(rows):
         table[index, : len(row)] = row
     return torch.from_numpy(table)
@@ -105,6 +107,10 @@ def lengths(rows: Sequence[Any]) -> torch.Tensor:
     return torch.tensor([len(row) for row in rows])
 
 
-def presence(rows: Sequence[Any]) -> torch.Tensor:
+def presence(rows: Sequence[Any], step: int = 1) -> torch.Tensor:
     """The attention mask of `padded(rows)`."""
-    return (torch.arange(max(map(len, rows))) < lengths(rows)[:, None]).long()
+    return (torch.arange(_width(rows, step)) < lengths(rows)[:, None]).long()
+
+
+def _width(rows: Sequence[Any], step: int) -> int:
+    return -(-max(map(len, rows)) // step) * step

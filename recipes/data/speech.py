@@ -59,6 +59,10 @@ def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
     return Corpus(config, read, lambda: in_memory(tones.DESCRIPTION, range(tones.UTTERANCES)).map(generated))
 
 
+def sample_labels(corpus: Corpus[Utterance]) -> list[str]:
+    return [utterance.label for utterance in corpus.sample(1000)]
+
+
 def _librispeech(root: Path, config: Config) -> Source[Row]:
     def chapter(folder: Path, names: list[str]) -> list[Row]:
         audio = {Path(name).stem: name for name in names if name.lower().endswith((".flac", ".wav"))}

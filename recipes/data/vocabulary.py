@@ -1,6 +1,7 @@
 """Turns text into token ids: with subwords or characters learnt from the data, or a pretrained tokenizer."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # The end token must not be 2, which transformers' CLIP takes for a mark of an older layout.
 SPECIAL_TOKENS = ("<pad>", "</s>", "<s>", "<mask>")
 TOKEN_FIELDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
-SMALLEST_SIZE = 256 + len(SPECIAL_TOKENS)
+BLANK, UNKNOWN = 0, 1
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,24 @@ class Vocabulary:
 
 
 def subwords(texts: Sequence[str], size: int) -> Vocabulary:
-    """Byte-level BPE, which can spell any text, however little of it was in the sample."""
-    if size < SMALLEST_SIZE:
-        raise InputError(
-            f"model.vocab_size must be at least {SMALLEST_SIZE}, to hold every byte; it is {size}."
-        )
+    """Byte-level BPE. From 260 entries up it can spell any text; below, it drops the rarer bytes."""
+    room = size - len(SPECIAL_TOKENS)
+    if room < 2:
+        raise InputError(f"model.vocab_size={size} leaves no room beside the special tokens.")
 
     def learn() -> bytes:
         learner = Tokenizer(models.BPE())
-        learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        learner.pre_tokenizer = as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=True)
         learner.decoder = decoders.ByteLevel()
+        alphabet = sorted(as_bytes.alphabet())
+        if room < len(alphabet):
+            uses = Counter("".join(word for text in texts for word, _ in as_bytes.pre_tokenize_str(text)))
+            alphabet = [byte for byte, _ in uses.most_common(room)]
         trainer = trainers.BpeTrainer(
             vocab_size=size,
             special_tokens=list(SPECIAL_TOKENS),
-            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            initial_alphabet=alphabet,
+            limit_alphabet=len(alphabet),
             show_progress=False,
         )
         learner.train_from_iterator(texts, trainer)
@@ -97,10 +102,9 @@ class Alphabet:
 
 
 def characters(texts: Iterable[str]) -> Alphabet:
-    blank, unknown = 0, 1
     ids = {letter: index for index, letter in enumerate(sorted({" "}.union(*map(_spoken, texts))), 2)}
     return Alphabet(
-        len(ids) + 2, blank, ids[" "], lambda text: [ids.get(letter, unknown) for letter in _spoken(text)]
+        len(ids) + 2, BLANK, ids[" "], lambda text: [ids.get(letter, UNKNOWN) for letter in _spoken(text)]
     )
 
 
@@ -109,11 +113,16 @@ def adopted_alphabet(tokenizer: Any) -> Alphabet:
     letters = "".join(token for token in tokenizer.get_vocab() if len(token) == 1)
     recase = str.upper if letters.isupper() else str.lower if letters.islower() else str
     return Alphabet(
-        size=len(tokenizer),
+        size=max(tokenizer.vocab_size, tokenizer.pad_token_id + 1, (tokenizer.unk_token_id or 0) + 1),
         blank=tokenizer.pad_token_id,
         space=getattr(tokenizer, "word_delimiter_token_id", -1),
         encode=lambda text: tokenizer(recase(text), add_special_tokens=False).input_ids,
     )
+
+
+def check_fits(symbols: int, vocab_size: int) -> None:
+    if symbols > vocab_size:
+        raise InputError(f"The data needs {symbols} symbols, but the model's vocab_size is {vocab_size}.")
 
 
 def _spoken(text: str) -> str:

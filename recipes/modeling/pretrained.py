@@ -1,5 +1,7 @@
 """Loads models, configs and tokenizers from the hub or a folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,19 @@ class Pretrained:
                 f"Try the recipe hf:{self.name}."
             )
         return found
+
+    def model_type(self) -> str | None:
+        """Also of the recipes' own models, which AutoConfig does not know."""
+        with _explained(self.name):
+            stored = PreTrainedConfig.get_config_dict(self.name)[0]
+        return stored.get("model_type")
+
+    def own_config(self, config_class: Any) -> Any:
+        if (found := self.model_type()) != config_class.model_type:
+            raise InputError(
+                f"{self.name} must hold weights that this recipe saved, but its model type is {found}."
+            )
+        return _load(config_class, self.name, self._trusted)
 
     def model(self, model_class: Any, model_config: PreTrainedConfig, **arguments: Any) -> PreTrainedModel:
         transformers.logging.disable_progress_bar()
@@ -65,8 +80,12 @@ class Pretrained:
 
 def tokenizer_for(config: Config, pretrained: Pretrained | None) -> Any:
     """The tokenizer that the user named, or else the pretrained model's. None means: learn one."""
-    source = Pretrained.named_in(config, "model.tokenizer") or pretrained
-    return source.tokenizer() if source else None
+    if named := Pretrained.named_in(config, "model.tokenizer"):
+        return named.tokenizer()
+    if pretrained is None:
+        return None
+    # A trial's own final weights come in a folder with no tokenizer, and the same data gives it again.
+    return pretrained.optional_tokenizer() if Path(pretrained.name).is_dir() else pretrained.tokenizer()
 
 
 def _has_file(name: str, file_name: str) -> bool:
@@ -84,8 +103,14 @@ def _hub_has_file(name: str, file_name: str) -> bool:
 def _load(loader: Any, name: str, trusted: bool, **arguments: Any) -> Any:
     if loader.__name__.startswith("Auto"):
         arguments["trust_remote_code"] = trusted
-    try:
+    with _explained(name):
         return loader.from_pretrained(name, **arguments)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(

@@ -35,9 +35,9 @@ class Encoded:
 
 
 class Translation:
-    def __init__(self, config: Config, pretrained: Pretrained | None = None) -> None:
+    def __init__(self, config: Config) -> None:
         self._config = config
-        self.pretrained = pretrained or Pretrained.named_in(config)
+        self.pretrained = Pretrained.named_in(config)
         self.is_tagged = options.flag(config, "model.source_tags", False)
         self.is_joint = options.flag(config, "data.joint_vocabulary", True)
         self.corpus = translation.pairs(config, self.is_tagged)
@@ -86,7 +86,7 @@ class Translation:
 
     @cached_property
     def _sample(self) -> list[Pair]:
-        return self.corpus.sample(max(SAMPLE_PAIRS, 0 if self.pretrained else self.model_config.vocab_size))
+        return self.corpus.sample(max(SAMPLE_PAIRS, min(self.model_config.vocab_size, 10_000)))
 
     def _token_fields(self) -> dict[str, Any]:
         pad, end, start = map(vocabulary.SPECIAL_TOKENS.index, ("<pad>", "</s>", "<s>"))
@@ -109,7 +109,7 @@ class Translation:
                 raise InputError("Set data.max_tokens or train.batch_size, not both.")
             groups = batching.by_tokens(examples, Encoded.length, max_tokens, parts, random)
         else:
-            size = batching.batch_size(self._config, BATCH_SIZE)
+            size = batching.batch_size(self._config, BATCH_SIZE // 2 if self.pretrained else BATCH_SIZE)
             groups = batching.by_count(examples, size, parts if keep_last else size)
         return map(self._collate, groups)
 

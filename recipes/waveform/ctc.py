@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .. import options
 from ..config import Config
-from ..data import vocabulary
+from ..data import speech, vocabulary
 from ..data.batching import Batch, lengths, padded
 from ..data.speech import Utterance
 from ..modeling import fields
@@ -18,7 +18,6 @@ from ..modeling.pretrained import Pretrained
 from ..modeling.tokens import Metrics
 from .task import Architecture, WaveformTask, model_inputs
 
-SAMPLE_UTTERANCES = 1000
 REDUCTIONS = ("token", "mean", "sum")
 
 
@@ -30,12 +29,13 @@ class Ctc(WaveformTask):
         if tokenizer:
             self.alphabet = vocabulary.adopted_alphabet(tokenizer)
         else:
-            self.alphabet = vocabulary.characters(
-                clip.label for clip in self.corpus.sample(SAMPLE_UTTERANCES)
-            )
+            self.alphabet = vocabulary.characters(speech.sample_labels(self.corpus))
         self.configure({"vocab_size": self.alphabet.size, "pad_token_id": self.alphabet.blank})
         self._needs_new_head = not tokenizer and self.model_config.vocab_size != self.alphabet.size
+        if not (self.pretrained and self._needs_new_head):
+            vocabulary.check_fits(self.alphabet.size, self.model_config.vocab_size)
         _reduction(config)
+        _forgives_misfits(config)
 
     def build(self) -> nn.Module:
         if self.pretrained and self._needs_new_head:
@@ -72,8 +72,7 @@ class Ctc(WaveformTask):
             tokens,
             blank=int(batch["blank"][0]),
             reduction="none",
-            # A transcript with more symbols than its audio has frames is no fault of the precision.
-            zero_infinity=options.flag(config, "model.ctc_zero_infinity", True),
+            zero_infinity=_forgives_misfits(config),
         )
         match _reduction(config):
             case "mean":
@@ -97,6 +96,11 @@ class Ctc(WaveformTask):
         ]
         references = [[symbol for symbol in row if symbol != blank] for row in batch["labels"].tolist()]
         return error_rates(zip(references, guesses, strict=True), int(batch["space"][0]))
+
+
+def _forgives_misfits(config: Config) -> bool:
+    """A transcript with more symbols than its audio has frames is no fault of the precision."""
+    return options.flag(config, "model.ctc_zero_infinity", True)
 
 
 def _reduction(config: Config) -> str:

@@ -51,12 +51,11 @@ SMALL = {
 
 @dataclass(frozen=True)
 class Architecture:
-    config_class: Any
+    config_class: Any  # None takes a pretrained model of any family
     ctc_class: Any
     pretraining_class: Any
     sizes: fields.Sizes
     finish: Callable[[Any], None] = lambda model: None
-    pretrained: str | None = None  # where the recipe's name, and not model.pretrained, gives it
 
 
 class WaveformTask:
@@ -64,8 +63,7 @@ class WaveformTask:
         self.config = config
         self.architecture = architecture
         self.corpus = speech.utterances(config, label)
-        named = architecture.pretrained
-        self.pretrained = Pretrained(named, config) if named else Pretrained.named_in(config)
+        self.pretrained = Pretrained.named_in(config)
         self.model_config: Any = None
         stored = self.pretrained.feature_extractor() if self.pretrained else None
         self._extractor = stored or Wav2Vec2FeatureExtractor(return_attention_mask=True)
