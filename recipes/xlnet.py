@@ -32,7 +32,7 @@ class XLNetOverSegments(XLNetLMHeadModel):
     No memory outlives the call, so a batch can be split, replayed or resumed like any other.
     """
 
-    def forward(self, input_ids: torch.Tensor, perm_mask: torch.Tensor, target_mapping: torch.Tensor) -> Any:  # type: ignore[override]
+    def forward(self, input_ids: torch.Tensor, perm_mask: torch.Tensor, target_mapping: torch.Tensor) -> Any:
         memory, logits = None, []
         for segment in range(input_ids.shape[1]):
             output = super().forward(

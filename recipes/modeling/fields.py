@@ -57,10 +57,12 @@ def _overrides(config: Config, model_config: PreTrainedConfig, scope: str) -> di
     fields = _dropouts(config, current)
     given = options.lookup(config, scope, {})
     for key in given if isinstance(given, Mapping) else ():
-        field = model_config.attribute_map.get(key, key)
+        field = model_config.attribute_map.get(key) or key
         is_nested = isinstance(current.get(field), PreTrainedConfig)
         if field in current and field not in NOT_OPTIONS and not is_nested:
             fields[field] = _plain(given[key])
+            if isinstance(current[field], int | float) and isinstance(fields[field], str):
+                raise InputError(f'{scope}.{key} must be like {current[field]}, not the text "{given[key]}".')
     for field, value in current.items():
         if isinstance(value, PreTrainedConfig):
             fields[field] = _overrides(config, value, f"{scope}.{field}")

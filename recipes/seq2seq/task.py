@@ -120,13 +120,11 @@ class Translation:
         return Encoded(source, target_vocabulary.sentence(pair.target, self._longest), tags)
 
     def _token_tags(self, pair: Pair, length: int) -> list[int]:
-        """Each subword takes the tag of the word in which it ends."""
+        """Each subword takes the tag of its word, and a lone space that of the next."""
         source = self.vocabularies[0]
         starts = [len(self._prefix) + word.start() for word in re.finditer(r"\S+", pair.source)]
         word_tags = [NO_TAG, *(self.tag_ids.get(tag, NO_TAG) for tag in pair.tags)]
-        tags = [
-            word_tags[bisect_right(starts, end - 1)] for _, end in source.spans(self._prefix + pair.source)
-        ]
+        tags = [word_tags[bisect_right(starts, end)] for _, end in source.spans(self._prefix + pair.source)]
         room = length - len(source.opening) - len(source.closing)
         return [NO_TAG] * len(source.opening) + tags[:room] + [NO_TAG] * len(source.closing)
 

@@ -45,9 +45,8 @@ class SpeechTransformerConfig(PreTrainedConfig):
 
     def for_layers(self) -> MBartConfig:
         fields = {field: getattr(self, field) for field in LAYER_FIELDS}
-        return MBartConfig(
-            **fields, pad_token_id=None, use_cache=False, attn_implementation=self._attn_implementation
-        )
+        fields |= {"pad_token_id": None, "use_cache": False, "attn_implementation": self._attn_implementation}
+        return MBartConfig(**fields)
 
 
 class Subsampler(nn.Module):

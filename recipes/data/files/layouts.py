@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ... import options
+from ...config import Config
 from ...errors import InputError
 from . import columns as column_names
 from .columns import Column
 from .lines import Line, TextFile
 
-DELIMITERS = "\t,;|"
+NAMED_DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 MOST_TITLE_LINES = 10
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 COLUMN_NAME = re.compile(r"[A-Za-z][\w-]*")
@@ -21,6 +23,23 @@ COLUMN_NAME = re.compile(r"[A-Za-z][\w-]*")
 
 class BadRow(Exception):
     """What is wrong with a row. Whoever catches it knows the place."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a delimited file, where it cannot be told from the file."""
+
+    header: bool | None
+    delimiters: str
+
+    @classmethod
+    def given_in(cls, config: Config) -> "Hints":
+        stated = options.lookup(config, "data.header") is not None
+        delimiter = options.text(config, "data.delimiter")
+        if delimiter and delimiter not in NAMED_DELIMITERS.values():
+            delimiter = NAMED_DELIMITERS[options.choice(config, "data.delimiter", NAMED_DELIMITERS, "")]
+        header = options.flag(config, "data.header", True) if stated else None
+        return cls(header, delimiter or "".join(NAMED_DELIMITERS.values()))
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,8 @@ class DelimitedLayout:
         # A tab is never part of a sentence, but an unquoted comma is, and would shift the columns.
         spills = self.delimiter != "\t" and any(cells[self.width :])
         if spills or len(cells) <= max(self.positions.values()):
-            hint = f' Quote a cell that holds "{self.delimiter}".' if spills else ""
+            hint = " If this line is a title, remove it." if len(cells) == 1 else ""
+            hint = f' Quote a cell that holds "{self.delimiter}".' if spills else hint
             raise BadRow(f"{len(cells)} column(s) where the table has {self.width}.{hint}")
         return {role: cells[position] for role, position in self.positions.items()}
 
@@ -71,13 +91,13 @@ class DelimitedLayout:
 Layout = JsonLayout | DelimitedLayout
 
 
-def detect(file: TextFile, head: list[Line], columns: Sequence[Column], header: bool | None) -> Layout:
+def detect(file: TextFile, head: list[Line], columns: Sequence[Column], hints: Hints) -> Layout:
     """`head` is the file's first lines that hold anything."""
     is_json = file.path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     if is_json or head[0].text.lstrip().startswith('{"'):
         return _json_layout(file, head[0], columns)
-    named = _under_header(head, columns) if header is not False else None
-    return named or _by_position(file, head, columns, header)
+    named = _under_header(head, columns, hints.delimiters) if hints.header is not False else None
+    return named or _by_position(file, head, columns, hints)
 
 
 def _json_layout(file: TextFile, first: Line, columns: Sequence[Column]) -> JsonLayout:
@@ -107,9 +127,9 @@ def _json_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _under_header(head: list[Line], columns: Sequence[Column]) -> DelimitedLayout | None:
+def _under_header(head: list[Line], columns: Sequence[Column], delimiters: str) -> DelimitedLayout | None:
     for line in head[: MOST_TITLE_LINES + 1]:
-        for delimiter in DELIMITERS:
+        for delimiter in "\t" if "\t" in line.text.strip() else delimiters:
             names = _lenient_split(line.text, delimiter)
             if not column_names.missing(columns, names) and (len(names) > 1 or delimiter == ","):
                 positions = column_names.find(columns, names)
@@ -119,7 +139,7 @@ def _under_header(head: list[Line], columns: Sequence[Column]) -> DelimitedLayou
 
 
 def _by_position(
-    file: TextFile, head: list[Line], columns: Sequence[Column], header: bool | None
+    file: TextFile, head: list[Line], columns: Sequence[Column], hints: Hints
 ) -> DelimitedLayout:
     def shape(delimiter: str) -> tuple[int, int]:
         """How many lines agree on a number of columns, and that number."""
@@ -128,7 +148,7 @@ def _by_position(
             return len(head), max(widths, key=lambda width: (width > 1, widths[width]))
         return max(((lines, width) for width, lines in widths.items() if width > 1), default=(0, 1))
 
-    delimiter = max(DELIMITERS, key=lambda delimiter: shape(delimiter)[0])
+    delimiter = max(hints.delimiters, key=lambda delimiter: shape(delimiter)[0])
     width = shape(delimiter)[1]
     rows = [(line, _lenient_split(line.text, delimiter)) for line in head]
     rows = [(line, cells) for line, cells in rows if any(cells)] or rows
@@ -137,11 +157,16 @@ def _by_position(
     wordlike = [all(COLUMN_NAME.fullmatch(cell) for cell in cells if cell) for _, cells in rows]
     looks_named = all(COLUMN_NAME.fullmatch(name) for name in names if name) and not all(wordlike[:3])
     needed = [column for column in columns if column.required]
-    has_header = looks_named if header is None else header
+    has_header = looks_named if hints.header is None else hints.header
     lacking = column_names.missing(columns, names)
     if lacking and (has_header or width < len(needed) or any(column.named for column in needed)):
         hint = " If that line is data, set data.header=false." if looks_named and width > 1 else ""
         raise InputError(f"{file.place(first)}: {column_names.complaint(lacking[0], names)}{hint}")
+    if delimiter != "\t" and len({d for d in hints.delimiters if shape(d)[0] == shape(delimiter)[0]}) > 1:
+        raise InputError(
+            f"{file.path} has no header, and more than one delimiter fits it. "
+            f"Set data.delimiter to one of {', '.join(NAMED_DELIMITERS)}."
+        )
     positions = {column.role: position for position, column in enumerate(needed)}
     return DelimitedLayout(delimiter, _is_quoted(head, delimiter), positions, width, 1)
 

@@ -62,10 +62,8 @@ def text_file(path: Path, config: Config) -> TextFile:
 
 
 def read_table(path: Path, columns: Sequence[Column], config: Config) -> Source[Row]:
-    header = (
-        None if options.lookup(config, "data.header") is None else options.flag(config, "data.header", True)
-    )
-    return _read(text_file(path, config), tuple(column.as_configured(config) for column in columns), header)
+    configured = tuple(column.as_configured(config) for column in columns)
+    return _read(text_file(path, config), configured, layouts.Hints.given_in(config))
 
 
 def metadata_in(folder: Path) -> Path | None:
@@ -74,11 +72,11 @@ def metadata_in(folder: Path) -> Path | None:
 
 
 @lru_cache(maxsize=4)
-def _read(file: TextFile, columns: tuple[Column, ...], header: bool | None) -> Source[Row]:
+def _read(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints) -> Source[Row]:
     head = list(islice((line for line in file.lines() if not line.text.isspace()), HEAD_LINES))
     if not head:
         raise InputError(f"{file.path} is empty.")
-    layout = layouts.detect(file, head, columns, header)
+    layout = layouts.detect(file, head, columns, hints)
 
     def records(lines: Iterator[Line]) -> Iterator[Line]:
         body = (line for line in lines if line.offset or line.number >= layout.first_line)
