@@ -24,17 +24,19 @@ LANGUAGES = re.compile(
     r"|english|german|french|spanish|italian|portuguese|romanian|russian|chinese|japanese|korean|arabic"
     r"|hindi|dutch|polish|czech|turkish|ukrainian|swedish|finnish|greek|vietnamese)(_[a-z]{2,4})?"
 )
+ENGLISH = re.compile(r"(translation\.)?(en|eng|english)(_.*)?")
 
 
-def _is_language(name: str) -> bool:
-    return bool(LANGUAGES.fullmatch(name))
+def _languages(names: list[str]) -> list[str]:
+    """English and then the rest by name, so that the order of a file's columns never flips the direction."""
+    return sorted(filter(LANGUAGES.fullmatch, names), key=lambda name: (not ENGLISH.fullmatch(name), name))
 
 
-SOURCE = Column("source", ("source", "src", "source_text", "src_text", "input"), could_be=_is_language)
+SOURCE = Column("source", ("source", "src", "source_text", "src_text", "input"), candidates=_languages)
 TARGET = Column(
     "target",
     ("target", "tgt", "trg", "target_text", "tgt_text", "output", "translation"),
-    could_be=_is_language,
+    candidates=_languages,
 )
 TAGS = Column("tags", ("tags", "source_tags", "src_tags"))
 

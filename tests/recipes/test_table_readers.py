@@ -107,7 +107,8 @@ def read_pairs(configure, tmp_path):
     ("file_name", "content", "settings"),
     [
         ("a.jsonl", '{"id": 1, "translation": {"en": "Go on.", "ro": "Hai, du-te."}}', {}),
-        ("a.jsonl", '{"translation": {"ro": "Hai, du-te.", "en": "Go on."}}', {"data__source_column": "en"}),
+        ("a.jsonl", '{"translation": {"ro": "Hai, du-te.", "en": "Go on."}}', {}),
+        ("a.csv", 'en,ro\n"Hai, du-te.",Go on.', {"data__source_column": "ro"}),
         ("a.csv", 'id,English,Romanian\n1,Go on.,"Hai, du-te."', {}),
         ("a.csv", "b;a\nHai, du-te.;Go on.", {"data__source_column": "A", "data__target_column": "b"}),
         ("a.csv", "Go on.;Hai, du-te.", {"data__delimiter": ";"}),
@@ -120,8 +121,9 @@ def test_columns_are_found_by_usual_name_by_given_name_or_by_position(
     assert read_pairs(file_name, content, **settings) == [("Go on.", "Hai, du-te.")]
 
 
-def test_quotes_are_text_in_tsv_and_may_span_lines_in_csv(read_pairs):
+def test_quotes_are_text_in_tsv_unless_they_enclose_cells_which_may_span_lines(read_pairs):
     assert read_pairs("a.tsv", '"Why?" he said.\t"De ce?\n') == [('"Why?" he said.', '"De ce?')]
+    assert read_pairs("b.tsv", 'Go on.\t"Hai\nacum."\n') == [("Go on.", "Hai\nacum.")]
     assert read_pairs("a.csv", 'src,tgt\n"one\n\ntwo",5" nail\nb,c\n') == [
         ("b", "c"),
         ("one\n\ntwo", '5" nail'),

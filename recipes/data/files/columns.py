@@ -14,12 +14,12 @@ class Column:
     usual_names: tuple[str, ...]
     required: bool = True
     named: str | None = None
-    # For a column that has no usual name: which names could be it. The first one free is taken.
-    could_be: Callable[[str], bool] | None = None
+    # Failing a usual name: given a header's names, those that could be it, the likeliest first.
+    candidates: Callable[[list[str]], list[str]] | None = None
 
     def as_configured(self, config: Config) -> "Column":
         named = options.text(config, f"data.{self.role}_column")
-        return Column(self.role, self.usual_names, self.required or bool(named), named, self.could_be)
+        return Column(self.role, self.usual_names, self.required or bool(named), named, self.candidates)
 
 
 def plain(name: str) -> str:
@@ -31,8 +31,8 @@ def find(columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
     spellings = [(plain(name), plain(name.rpartition(".")[2])) for name in header]
     found: dict[str, int] = {}
 
-    def take(column: Column, candidates: list[int]) -> None:
-        free = [index for index in candidates if index not in found.values()]
+    def take(column: Column, indices: list[int]) -> None:
+        free = [index for index in indices if index not in found.values()]
         if free and column.role not in found:
             found[column.role] = free[0]
 
@@ -40,8 +40,9 @@ def find(columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
         for name in [plain(column.named)] if column.named else column.usual_names:
             take(column, [index for index, spelt in enumerate(spellings) if name in spelt])
     for column in columns:
-        if column.could_be and not column.named:
-            take(column, [index for index, spelt in enumerate(spellings) if column.could_be(spelt[0])])
+        if column.candidates and not column.named:
+            names = [whole for whole, _ in spellings]
+            take(column, [names.index(name) for name in column.candidates(names)])
     return found
 
 

@@ -17,7 +17,8 @@ from .lines import Line, TextFile
 
 NAMED_DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 MOST_TITLE_LINES = 10
-QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"\t\n]|"")*"(?![^\t\n])')
+SPANNING_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\n])')
 COLUMN_NAME = re.compile(r"[A-Za-z][\w-]*")
 
 
@@ -81,6 +82,8 @@ class DelimitedLayout:
         cells = _split(text, self.delimiter, self.quoted)
         # A tab is never part of a sentence, but an unquoted comma is, and would shift the columns.
         spills = self.delimiter != "\t" and any(cells[self.width :])
+        if not any(cells[1:]) and max(self.positions.values()) and self.first_line == 1:
+            cells = cells[:1]  # a spreadsheet pads a title with empty cells
         if spills or len(cells) <= max(self.positions.values()):
             hint = " If this line is a title, remove it." if len(cells) == 1 else ""
             hint = f' Quote a cell that holds "{self.delimiter}".' if spills else hint
@@ -175,8 +178,9 @@ def _is_quoted(head: list[Line], delimiter: str) -> bool:
     """Tab-separated corpora seldom quote, so there a quote is text unless all of them enclose cells."""
     if delimiter != "\t":
         return True
-    cells = [cell.strip() for line in head for cell in line.text.split("\t") if '"' in cell]
-    return bool(cells) and all(QUOTED_CELL.fullmatch(cell) for cell in cells)
+    text = "".join(line.text for line in head)
+    is_ragged = len({line.text.count("\t") for line in head}) > 1
+    return '"' in text and '"' not in (SPANNING_CELL if is_ragged else QUOTED_CELL).sub("", text)
 
 
 def _split(text: str, delimiter: str, quoted: bool) -> list[str]:
@@ -186,7 +190,7 @@ def _split(text: str, delimiter: str, quoted: bool) -> list[str]:
         reader = csv.reader([text.strip("\r\n ")], delimiter=delimiter, skipinitialspace=True, strict=True)
         return [cell.strip() for cell in next(reader)]
     except csv.Error as error:
-        if delimiter == "\t":
+        if delimiter == "\t" and "\n" not in text.rstrip():
             return _split(text, delimiter, quoted=False)
         raise BadRow(f"a quote is out of place or never closed ({error}).") from None
 
