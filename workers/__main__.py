@@ -1,0 +1,42 @@
+"""`python -m orchestrator.workers SPEC.json` runs one trial with torch alone and prints what it measured.
+
+SPEC.json is a spec, or a trial's file from a sweep folder. For several ranks, start it with torchrun.
+"""
+
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from . import serial
+from .jobs import run_job
+from .spec import Job, Spec
+
+
+def main(arguments: list[str]) -> int:
+    if len(arguments) != 1 or arguments[0].startswith("-"):
+        print(__doc__, file=sys.stderr)
+        return 2
+    try:
+        stored = json.loads(Path(arguments[0]).read_bytes())
+        spec = serial.parse(Spec, stored.get("spec", stored))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        print(f"{arguments[0]} is not a trial's spec: {error!r}", file=sys.stderr)
+        return 2
+    if spec.world_size != int(os.environ.get("WORLD_SIZE", 1)):
+        print(f"Start it with torchrun --nproc-per-node {spec.world_size} -m orchestrator.workers", file=sys.stderr)
+        return 2
+    # torchrun's own store has MASTER_PORT.
+    port = int(os.environ.get("MASTER_PORT", 0)) + 1
+    rendezvous = f"{os.environ['MASTER_ADDR']}:{port}" if spec.world_size > 1 else None
+    job = Job(spec, rank=int(os.environ.get("RANK", 0)), rendezvous=rendezvous)
+    with redirect_stdout(sys.stderr):
+        result = run_job(job)
+    if job.rank == 0:
+        print(json.dumps(result))
+    return int(result["status"] == "error")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

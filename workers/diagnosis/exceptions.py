@@ -1,0 +1,61 @@
+"""Reads an exception for what it says about precision, and for where it was raised."""
+
+import re
+import traceback
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointError
+
+from .origins import Site
+from .tracing import model_line
+
+_WORDINGS = {
+    "out_of_memory": r"out of memory|can't allocate memory|not enough memory|bad_alloc",
+    "overflow": r"without overflow|value cannot be converted",
+    "unsupported_op": r"not implemented for|unsupported dtype|not supported|only supports|unsafe to autocast"
+    r"|unsupported scalartype|low precision dtypes|does(n't| not) support",
+    "dtype_mismatch": r"same (d|scalar )?type|expected (scalar|d) ?type|mixed dtype|found dtype|dtypes? match"
+    r"|should be the same|expected .*dtype|must have the same|type mismatch",
+}
+
+
+def kind_of(error: BaseException) -> str | None:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "out_of_memory"
+    if isinstance(error, CheckpointError):
+        return "recompute_mismatch"
+    return next((kind for kind, words in _WORDINGS.items() if re.search(words, str(error), re.I)), None)
+
+
+def lost_a_rank(error: BaseException) -> bool:
+    return isinstance(error, torch.distributed.DistError) or bool(re.search(r"gloo|NCCL", str(error)))
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def raised_at(error: BaseException, names: dict[nn.Module, str], phase: str) -> Site:
+    module, source = "", ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module) and owner in names:
+            module = names[owner]
+        if model_line(frame) == f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}":
+            source = f"{Path(frame.f_code.co_filename).name}:{line}"
+    return Site(module, source=source, phase=phase)
+
+
+def raised_by_torch(error: BaseException) -> bool:
+    """Whether an op or a library raised it, and not a `raise` in the recipe."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    library = any(part in ("torch", "fairscale") for part in Path(last.filename).parts)
+    return library or not (last.line or "").startswith(("raise", "assert"))
+
+
+def is_cpu_limit(error: BaseException) -> bool:
+    """A GPU has most kernels for the complex numbers that an fp16 FFT makes; a CPU has few."""
+    return "not implemented for 'ComplexHalf'" in str(error)

@@ -1,0 +1,148 @@
+"""Replays a step op by op, beside the same step in fp32, and names the op that made the bad value."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..precision.islands import contains
+from ..precision.policy import Policy
+from ..records import Fault
+from ..tensors import HALF, relative_error
+from . import exceptions
+from .moment import Moment
+from .origins import Origin, Site, amount, peak
+from .replay import Replayer
+from .tracing import Call, Trace
+
+_NEARBY = 8  # calls to look back for the cause of a wrong value
+
+
+@dataclass(frozen=True)
+class Finding:
+    fault: Fault
+    suspects: list[str]  # modules whose values led to it, nearest first
+
+
+def _finding(kind: str, site: Site, message: str, moment: Moment, trace: Trace) -> Finding:
+    nearby = trace.ancestors(site.call, _NEARBY) if site.call >= 0 else []
+    suspects = list(dict.fromkeys([site.module, *(call.site.module for call in nearby)]))
+    return Finding(Fault(kind, site.module, site.op, site.phase, moment.step, site.source, message), suspects)
+
+
+def _from_origin(origin: Origin, moment: Moment, trace: Trace, consequence: str = "") -> Finding:
+    subject = f"The gradient of {origin.site.op}" if origin.site.phase == "backward" else origin.site.op
+    scaled = origin.site.phase == "backward" and moment.loss_scale != 1
+    scale = f", at a loss scale of {moment.loss_scale:g}" if scaled else ""
+    return _finding(origin.kind, origin.site, f"{subject} {origin.message}{scale}.{consequence}", moment, trace)
+
+
+def loud_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding | None:
+    """Why the step raises or goes non-finite; None if, unwrapped, it does neither."""
+    trace = Trace()
+    outcome = replayer.run(moment, policy, trace)
+    if outcome.error is not None:
+        return _raised(outcome.error, replayer, moment, trace)
+    if outcome.sound:
+        return None
+    if origin := trace.loss_origin or trace.gradient_origin:
+        return _from_origin(origin, moment, trace)
+    return _given_nonfinite(moment, trace)
+
+
+def _given_nonfinite(moment: Moment, trace: Trace) -> Finding:
+    """No op made the value: it came in with the batch, a weight or a constant, perhaps by being cast."""
+    call = next((c for c in trace.calls if c.values is not None and not c.values.isfinite().all()), None)
+    site = call.site if call else Site(phase=trace.phase)
+    if call and call.dtype is torch.float16:
+        message = "An input, weight or buffer was infinite before any op ran; fp16 ends at 65,504."
+        return _finding("overflow", site, message, moment, trace)
+    return _finding("nonfinite", site, "An input, weight or constant was not finite to begin with.", moment, trace)
+
+
+def _raised(error: Exception, replayer: Replayer, moment: Moment, trace: Trace) -> Finding:
+    kind, message = exceptions.kind_of(error), exceptions.summary(error)
+    if kind is None and trace.tracker.origins:  # such as a distribution that refuses a NaN
+        return _from_origin(trace.tracker.origins[0], moment, trace, f" That led to {message}")
+    names = {module: name for name, module in replayer.model.named_modules()}
+    site = exceptions.raised_at(error, names, trace.phase)
+    if trace.phase == "backward":
+        site = trace.tracker.last_site or site
+    elif trace.calls and not trace.calls[-1].finished:
+        site = trace.calls[-1].site
+        dtypes = {dtype for _, dtype in trace.calls[-1].inputs}
+        if kind != "overflow" and torch.float32 in dtypes and dtypes & set(HALF):
+            kind = kind if kind == "out_of_memory" else "dtype_mismatch"
+    if kind == "overflow":
+        message = f"A constant does not fit {replayer.policy.mode.format.label}: {message}"
+    finding = _finding(kind or "unsupported_op", site, message, moment, trace)
+    maker = _first_in_fp32(trace, site) if kind == "dtype_mismatch" else None
+    if maker is None:
+        return finding
+    made = f"The fp32 tensor comes from {maker.op} at {maker.source}"
+    if contains(maker.module, site.module):
+        return replace(finding, fault=replace(finding.fault, message=f"{message}. {made}."))
+    # The value left the module that made it in the wrong dtype, so that module is at fault.
+    met = f"It meets 16-bit values in {site.module or 'the model'}, at {site.source}"
+    blamed = _finding("dtype_mismatch", maker, f"{made}. {met}: {message}", moment, trace)
+    return replace(blamed, suspects=list(dict.fromkeys([maker.module, *finding.suspects])))
+
+
+def _first_in_fp32(trace: Trace, site: Site) -> Site | None:
+    found, index = None, site.call
+    while index >= 0:
+        index = next((made for made, dtype in trace.calls[index].inputs if made >= 0 and dtype is torch.float32), -1)
+        found = trace.calls[index].site if index >= 0 else found
+    return found
+
+
+def silent_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding | None:
+    """Where a step that stays finite first parts from fp32 by more than rounding explains."""
+    trace, twin = Trace(), Trace(follow_origins=False)
+    if replayer.run(moment, policy, trace).error or replayer.run(moment, replayer.fp32, twin).error:
+        return None
+    expected = {call.key: call.values for call in twin.calls if call.values is not None}
+    errors = [
+        relative_error(call.values, expected[call.key]) if call.values is not None and call.key in expected else 0.0
+        for call in trace.calls
+    ]
+    tolerance = policy.mode.format.output_tolerance
+    flushed = [origin for origin in trace.tracker.underflows if origin.site.phase == "backward"]
+    for call, error in zip(trace.calls, errors, strict=True):
+        if error > tolerance and _reaches_a_module_output(call, trace, errors, tolerance):
+            return _wrong_value(call, error, moment, trace, expected)
+    return _from_origin(flushed[0], moment, trace) if flushed else None
+
+
+def _reaches_a_module_output(call: Call, trace: Trace, errors: list[float], tolerance: float) -> bool:
+    """A small difference of large numbers is always inexact. It matters only if the error lives on."""
+    wrong = {call.site.call}
+    for later in trace.calls[call.site.call + 1 :]:
+        if wrong.intersection(later.parents):
+            if later.site.module != call.site.module and errors[later.site.call] > tolerance / 2:
+                return True
+            if later.values is None or errors[later.site.call] > tolerance / 2:
+                wrong.add(later.site.call)
+    return not wrong.isdisjoint(range(len(trace.calls) - 2, len(trace.calls)))
+
+
+def _wrong_value(
+    call: Call, error: float, moment: Moment, trace: Trace, expected: dict[tuple[object, ...], torch.Tensor]
+) -> Finding:
+    nearby = trace.ancestors(call.site.call, _NEARBY)
+    indices = {earlier.site.call for earlier in nearby}
+    consequence = f" Nothing became NaN, but {call.site.op} then differed from fp32 by {error:.0%}."
+    for origin in (*trace.tracker.origins, *trace.tracker.underflows):
+        if origin.site.phase == "forward" and origin.site.call in indices:
+            return _from_origin(origin, moment, trace, consequence)
+    for earlier in sorted(nearby, key=lambda c: c.site.call):
+        exact = expected.get(earlier.key)
+        if exact is None or earlier.values is None or earlier.values.shape != exact.shape:
+            continue
+        if torch.equal(exact, exact.round()) and exact.unique().numel() > earlier.values.unique().numel():
+            message = (
+                f"{earlier.site.op} rounded {exact.unique().numel():,} whole numbers up to {amount(peak(exact))} "
+                f"together into {earlier.values.unique().numel():,}.{consequence}"
+            )
+            return _finding("drift", earlier.site, message, moment, trace)
+    message = f"Rounding changed the result: {call.site.op} differs from fp32 by {error:.0%}."
+    return _finding("drift", call.site, message, moment, trace)

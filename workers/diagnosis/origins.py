@@ -1,0 +1,142 @@
+"""Follows each NaN and inf, kernel by kernel, back to the op that made it from finite values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..precision.modes import FORMATS
+from ..tensors import HALF, dtype_name, floats_in, local, map_tensors
+
+_OVERWRITING = ("copy_", "fill_", "zero_")
+_MOSTLY = 0.3  # the share of values that an op must flush to zero to be named for it
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str = ""
+    op: str = ""
+    source: str = ""
+    phase: str = "forward"
+    call: int = -1  # which call of the forward pass this is, or is the backward of
+
+
+@dataclass(frozen=True)
+class Origin:
+    site: Site
+    kind: str
+    message: str
+    order: int
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e10 else f"{value:.3g}"
+
+
+def _bad(tensor: Tensor) -> int:
+    return int(tensor.numel() - tensor.isfinite().sum())
+
+
+def peak(tensor: Tensor) -> float:
+    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
+
+
+class OriginTracker(TorchDispatchMode):
+    """A non-finite value that was put there on purpose, such as a mask's -inf, has no origin."""
+
+    def __init__(self, locate: Callable[[str], Site]) -> None:
+        super().__init__()
+        self.origins: list[Origin] = []
+        self.underflows: list[Origin] = []
+        self.last_site: Site | None = None  # of the kernel that raised, if one did
+        self._locate = locate
+        self._carried = WeakIdKeyDictionary()  # storage -> the origin of its non-finite values
+
+    def origin_of(self, tensor: Tensor) -> Origin | None:
+        tensor = local(tensor)
+        origin = self._carried.get(tensor.untyped_storage())
+        return origin if origin and _bad(tensor) else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        if func.is_view or "empty" in name or name in ("resize_", "set_"):
+            return func(*args, **kwargs)
+        read = floats_in((args[1:] if name in _OVERWRITING else args, {**kwargs, "out": None}))
+        tainted = [(origin, tensor) for tensor in read if (origin := self.origin_of(tensor))]
+        # Something masked, as by log(0), is a likelier bystander than a NaN or +inf.
+        tainted.sort(key=lambda pair: (not (pair[1].isnan() | pair[1].isposinf()).any(), pair[0].order))
+        before = map_tensors(Tensor.clone, (args, kwargs)) if func._schema.is_mutable else (args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.last_site = self._locate(name)
+            raise
+        for index, output in enumerate(floats_in(result)):
+            if not _bad(output):
+                self._check_underflow(func, before, index, output, read)
+            elif origin := tainted[0][0] if tainted else self._new_origin(func, before, index, output):
+                self._carried[output.untyped_storage()] = origin
+        return result
+
+    def _exact(self, func: Any, inputs: Any, index: int) -> Tensor | None:
+        """The same output in fp64, where range is no concern."""
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return None
+        args, kwargs = map_tensors(lambda t: t.to(torch.float64, copy=True) if t.is_floating_point() else t, inputs)
+        if kwargs.get("dtype") in (*HALF, torch.float32):
+            kwargs["dtype"] = torch.float64
+        try:
+            return floats_in(func(*args, **kwargs))[index]
+        except (RuntimeError, IndexError):  # some fused kernels exist for a few dtypes only
+            return None
+
+    def _new_origin(self, func: Any, inputs: Any, index: int, output: Tensor) -> Origin | None:
+        name = func.overloadpacket.__name__
+        operands = inputs[0][1:] if name in _OVERWRITING else inputs[0]
+        given = floats_in(operands)
+        constants = [value for value in operands if isinstance(value, float)]
+        exact = self._exact(func, inputs, index)
+        if exact is not None and exact.shape == output.shape and _bad(exact) < _bad(output):
+            limit = FORMATS.get(dtype_name(output.dtype), FORMATS["float32"])
+            reached = peak(exact)
+            if reached > limit.largest:
+                message = f"reached {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
+            else:
+                message = f"overflowed on the way to {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
+            return self._note(self.origins, name, "overflow", message)
+        given_nan = any(t.isnan().any() for t in given) or any(map(math.isnan, constants))
+        given_inf = any(t.isinf().any() for t in given) or any(map(math.isinf, constants))
+        made_nan = bool(output.isnan().any())
+        if given_nan or (given_inf and not made_nan):
+            return None
+        message = f"made {'NaN' if made_nan else 'inf'} from {'infinite' if given_inf else 'finite'} values"
+        if any((t == 0).any() for t in given) and ("div" in name or name in ("rsqrt", "reciprocal", "log", "pow")):
+            message += ", some of them exactly zero"
+        return self._note(self.origins, name, "nonfinite", message)
+
+    def _check_underflow(self, func: Any, inputs: Any, index: int, output: Tensor, read: list[Tensor]) -> None:
+        if output.dtype is not torch.float16 or not read or (output == 0).float().mean() < _MOSTLY:
+            return
+        exact = self._exact(func, inputs, index)
+        if exact is None or exact.shape != output.shape or not exact.any():
+            return
+        squares = exact.nan_to_num(0.0, 0.0, 0.0).square()
+        if squares[output == 0].sum() > _MOSTLY * squares.sum():
+            share = float(((output == 0) & (exact != 0)).sum() / (exact != 0).sum())
+            typical = float(exact[exact != 0].abs().median())
+            message = (
+                f"flushed {share:.0%} of its values to zero: they are about {typical:.1e}, "
+                f"and fp16 starts at {FORMATS['float16'].smallest:.0e}"
+            )
+            self._note(self.underflows, func.overloadpacket.__name__, "underflow", message)
+
+    def _note(self, found: list[Origin], op: str, kind: str, message: str) -> Origin:
+        found.append(Origin(self._locate(op), kind, message, len(found)))
+        return found[-1]

@@ -1,0 +1,163 @@
+"""Runs a saved step again, on a second and unwrapped model, in any precision. The trial never notices."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import randomness, ranks
+from ..precision.modes import MODES
+from ..precision.policy import Policy
+from ..tensors import HALF, map_tensors
+from ..training import assembly, batches
+from ..training.core import Trainer
+from .moment import Key, LocalState, Moment, read_state, write_state
+
+
+class Observer:
+    """Looks on during a replay. This one sees nothing."""
+
+    def forward(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def saw_loss(self, loss: Tensor) -> None:
+        pass
+
+    def saw_gradients(self, gradients: list[Tensor]) -> None:
+        pass
+
+
+@dataclass
+class Outcome:
+    loss: float = 0.0
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # unscaled, in fp32, on the host
+    buffers: dict[Key, Tensor] = field(default_factory=dict)  # rank 0's, after the step
+    error: Exception | None = None
+    drew_random_numbers: bool = False
+    looked_for_ranks: bool = False  # as CLIP does, to gather negatives
+
+    @property
+    def sound(self) -> bool:
+        values = (torch.tensor(self.loss), *self.gradients.values())
+        return self.error is None and all(value.isfinite().all() for value in values)
+
+
+class Replayer:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.policy = trainer.policy
+        self.fp32 = Policy(MODES["fp32"], trainer.ranks.device)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        trainer = self._trainer
+        with randomness.preserved(trainer.ranks.device), ranks.alone():
+            model = assembly.build(trainer.recipe, trainer.spec)
+        model = copy.deepcopy(model) if model is trainer.model else model
+        self._built = {name: parameter.data for name, parameter in model.named_parameters()}
+        self._built_buffers = read_state(dict(model.named_modules()), trainer.ranks.device).buffers
+        return model
+
+    def run(self, moment: Moment, policy: Policy, observer: Observer | None = None, split: bool = True) -> Outcome:
+        """Each rank's micro-batches in turn, with that rank's random state; or else the batch in one piece."""
+        outcome, model, observer = Outcome(), self.model, observer or Observer()
+        scale = moment.loss_scale if policy.mode.scale_loss else 1.0
+        with randomness.preserved(policy.device), policy.matmul_precision(), ExitStack() as undo:
+            asked = undo.enter_context(ranks.alone())
+            try:
+                undo.enter_context(self._holding(moment))
+                self._passes(moment, policy, observer, split, scale, outcome, undo)
+            except Exception as error:
+                outcome.error = error
+                return outcome
+            outcome.looked_for_ranks = asked.called
+            gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+            observer.saw_gradients(list(gradients.values()))
+            divisor = scale * (len(moment.ranks) if split else 1)
+            outcome.gradients = {name: g.to_dense().float().cpu() / divisor for name, g in gradients.items()}
+        return outcome
+
+    @contextmanager
+    def _holding(self, moment: Moment) -> Iterator[None]:
+        parameters = dict(self.model.named_parameters())
+        for name, parameter in parameters.items():
+            weights = moment.weights.get(name, self._built[name])
+            parameter.data = _widen(weights.to(self.policy.device, copy=True))
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for name, parameter in parameters.items():  # gives the device's memory back
+                parameter.grad = None
+                parameter.data = self._built[name]
+
+    def _passes(
+        self, moment: Moment, policy: Policy, observer: Observer, split: bool, scale: float, outcome: Outcome, undo: ExitStack
+    ) -> None:
+        recipe, model, modules = self._trainer.recipe, self.model, dict(self.model.named_modules())
+        states = moment.ranks if split else moment.ranks[:1]
+        micro_batches = self._trainer.spec.train.accumulate
+        parts = batches.split(moment.batch, len(states) * micro_batches)
+        shares = batches.shares(recipe, parts)
+        for rank, state in enumerate(states):
+            write_state(modules, self._widened(state, policy), policy.device)
+            if rank == 0:
+                model.to(policy.device)
+                for handle in policy.apply(model):
+                    undo.enter_context(handle)
+            else:
+                policy.cast(model)
+            randomness.restore(state.random)
+            for index in range(rank * micro_batches, (rank + 1) * micro_batches):
+                placed = policy.place(parts[index])
+                with observer.forward(model), policy.autocast():
+                    loss = recipe.loss(model, placed).float()
+                observer.saw_loss(loss)
+                with observer.backward():
+                    (loss * (shares[index] * len(states) * scale)).backward()
+                outcome.loss += loss.item() * shares[index] if shares[index] else 0.0
+            if rank == 0:
+                after = read_state(modules, policy.device)
+                outcome.buffers = after.buffers
+                outcome.drew_random_numbers = not randomness.same(after.random, state.random)
+
+    def _widened(self, state: LocalState, policy: Policy) -> LocalState:
+        """A constant buffer gets back the digits that the cast to 16 bits took, such as a table of positions."""
+        buffers = {}
+        for key, value in state.buffers.items():
+            built = self._built_buffers.get(key)
+            constant = built is not None and value.dtype in HALF and torch.equal(built.to(value), value)
+            buffers[key] = built if constant and built is not None else _widen(value)
+        attributes = state.attributes if policy is self.policy else map_tensors(_widen, state.attributes)
+        return LocalState(state.random, buffers, attributes)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def gradient_error(actual: dict[str, Tensor], expected: dict[str, Tensor], least_norm: float = 0.0) -> float:
+    """The norm of the difference over the norm expected. A missing gradient counts as zero."""
+    difference = sum(squared_differences(actual, expected).values()) ** 0.5
+    scale = max(norm(expected), least_norm)
+    return difference / scale if scale else float(difference > 0)
+
+
+def squared_differences(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    zero = torch.zeros(())
+    return {
+        name: float(torch.linalg.vector_norm(actual.get(name, zero) - expected.get(name, zero))) ** 2
+        for name in actual | expected
+    }
+
+
+def norm(gradients: dict[str, Tensor]) -> float:
+    return sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in gradients.values()) ** 0.5

@@ -1,0 +1,130 @@
+"""Records a replay call by call: which module and line each op belongs to, and what it made."""
+
+import sys
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..tensors import floats_in, sample, tensors_in
+from .origins import Origin, OriginTracker, Site
+from .replay import Observer
+
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
+
+
+@dataclass
+class Call:
+    site: Site
+    key: tuple[Any, ...]  # the same for the same call in a pass of another precision
+    inputs: list[tuple[int, torch.dtype]]  # the call that made each input, or -1, and its dtype
+    dtype: torch.dtype | None = None
+    values: Tensor | None = None  # a sample of the output
+    finished: bool = False
+    parents: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.parents = [index for index, _ in self.inputs if index >= 0]
+
+
+def model_line(frame: FrameType | None) -> str:
+    """The innermost line that is neither torch's nor ours."""
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+
+
+class Trace(Observer, TorchFunctionMode):
+    def __init__(self, follow_origins: bool = True) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.tracker = OriginTracker(self._locate)
+        self.loss_origin: Origin | None = None
+        self.gradient_origin: Origin | None = None
+        self.phase = "forward"
+        self._follow_origins = follow_origins
+        self._modules: list[str] = []
+        self._seen: Counter[tuple[str, ...]] = Counter()
+        self._made_by = WeakIdKeyDictionary()
+        self._last_nodes: list[int] = []  # autograd's node counter after each call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "size", "dim", "numel", "is_floating_point", "__hash__"):
+            return func(*args, **(kwargs or {}))
+        place = (self._modules[-1] if self._modules else "", name.strip("_"), model_line(sys._getframe()))
+        self._seen[place] += 1
+        given = list(tensors_in((args, kwargs)))
+        inputs = [(self._made_by.get(tensor, -1), tensor.dtype) for tensor in given]
+        call = Call(Site(*place, call=len(self.calls)), (*place, self._seen[place]), inputs)
+        self.calls.append(call)
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._last_nodes.append(torch.autograd._get_sequence_nr())
+        call.finished = True
+        outputs = given[:1] if name == "__setitem__" else list(tensors_in(result))
+        for output in outputs:
+            self._made_by[output] = call.site.call
+        if outputs:
+            call.dtype = outputs[0].dtype
+        if "empty" not in name and floats_in(outputs[:1]):
+            with torch.utils._python_dispatch._disable_current_modes():
+                call.values = sample(outputs[0])
+        return result
+
+    def _locate(self, kernel: str) -> Site:
+        if self.phase == "forward":
+            return self.calls[-1].site if self.calls else Site(op=kernel)
+        node = torch._C._current_autograd_node()
+        index = len(self.calls) if node is None else bisect_right(self._last_nodes, node._sequence_nr())
+        site = self.calls[index].site if index < len(self.calls) else Site(op=kernel)
+        return replace(site, phase="backward")
+
+    @contextmanager
+    def forward(self, model: nn.Module) -> Iterator[None]:
+        self.phase = "forward"
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                enter = lambda *_, name=name: self._modules.append(name)  # noqa: E731
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            if self._follow_origins:
+                stack.enter_context(self.tracker)
+            with self:
+                yield
+
+    def _leave(self, *_: Any) -> None:
+        self._modules.pop()
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.phase = "backward"
+        with ExitStack() as stack:
+            if self._follow_origins:
+                stack.enter_context(self.tracker)
+            yield
+
+    def saw_loss(self, loss: Tensor) -> None:
+        self.loss_origin = self.loss_origin or self.tracker.origin_of(loss)
+
+    def saw_gradients(self, gradients: list[Tensor]) -> None:
+        origins = filter(None, map(self.tracker.origin_of, gradients))
+        self.gradient_origin = min(origins, key=lambda origin: origin.order, default=None)
+
+    def ancestors(self, index: int, depth: int) -> list[Call]:
+        """The calls that fed into one, nearest first."""
+        found, level = {index: self.calls[index]}, [index]
+        for _ in range(depth):
+            level = list(dict.fromkeys(p for i in level for p in self.calls[i].parents if p not in found))
+            found |= {parent: self.calls[parent] for parent in level}
+        return list(found.values())

@@ -1,0 +1,1 @@
+"""What a precision mode does to a model and its optimizer."""

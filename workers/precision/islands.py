@@ -1,0 +1,173 @@
+"""Casts a model for a precision mode, keeping chosen modules in fp32.
+
+All of it is hooks, so module names, `state_dict` keys and tied weights stay as they are.
+"""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ...recipes.errors import InputError, suggestion
+from ..tensors import HALF, cast_floats, floats_in, map_tensors, tensors_in
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def select(model: nn.Module, globs: Iterable[str], key: str = "fp32_modules") -> dict[str, nn.Module]:
+    """The outermost modules that match. A container is never called, so its members stand for it."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = [name for name in modules if name == glob or (name and fnmatchcase(name, glob))]
+        if not matches:
+            hint = suggestion(glob, list(modules)[1:]) if len(modules) > 1 else ""
+            raise InputError(f'{key}: "{glob}" matches no module. {hint[:300]}')
+        chosen.update(matches)
+    found: dict[str, nn.Module] = {}
+    for name, module in modules.items():
+        if is_container(module) or module in found.values() or any(contains(outer, name) for outer in found):
+            continue
+        if any(contains(outer, name) for outer in chosen):
+            found[name] = module
+    return found
+
+
+def contains(outer: str, inner: str) -> bool:
+    return outer in ("", inner) or inner.startswith(f"{outer}.")
+
+
+def is_container(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
+def islands_of(model: nn.Module, globs: Iterable[str], weights: torch.dtype) -> list[nn.Module]:
+    """The modules that run in fp32. With 16-bit weights, one tied to an fp32 weight must join them."""
+    islands = list(select(model, globs).values())
+    if weights in HALF and islands:
+        inside = {module for island in islands for module in island.modules()}
+        wide = {parameter for island in islands for parameter in island.parameters()}
+        islands += [
+            module
+            for module in model.modules()
+            if module not in inside and any(p in wide for p in module.parameters(recurse=False))
+        ]
+    return islands
+
+
+def cast_weights(model: nn.Module, weights: torch.dtype, islands: Sequence[nn.Module]) -> None:
+    """Like `model.to(weights)`, buffers included, except inside the islands."""
+    if weights not in HALF:
+        return
+    inside = {module for island in islands for module in island.modules()}
+    for module in model.modules():
+        if module in inside:
+            continue
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(weights)
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.is_floating_point():
+                module._buffers[name] = buffer.to(weights)
+        # cuDNN's recurrent layers keep their own list of weights, and only _apply renews it.
+        if isinstance(module, nn.RNNBase):
+            module._apply(lambda tensor: tensor)
+
+
+def add_boundaries(
+    model: nn.Module,
+    islands: Sequence[nn.Module],
+    cast_globs: Iterable[str],
+    weights: torch.dtype,
+    compute: torch.dtype,
+) -> list[RemovableHandle]:
+    handles = []
+    for module in select(model, cast_globs, "cast_modules").values():
+        handles.append(module.register_forward_pre_hook(_CastInputs(compute), with_kwargs=True))
+    if weights in HALF and model not in islands:
+        handles.append(model.register_forward_pre_hook(_CastInputs(weights), with_kwargs=True))
+    boundaries = {island: _Island(weights) for island in islands}
+    if islands and weights is torch.float16:
+        inside = {module for island in islands for module in island.modules()}
+        for module in model.modules():
+            if module not in inside and module._parameters and not module._modules:
+                boundaries[module] = _Downstream(weights)
+    for module, boundary in boundaries.items():
+        handles.append(module.register_forward_pre_hook(boundary.enter, with_kwargs=True))
+        handles.append(module.register_forward_hook(boundary.leave, always_call=True))
+    return handles
+
+
+def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    if dtype is torch.bfloat16 or not floats_in(tensor) or hasattr(tensor, "fake_mode"):
+        return True
+    # Half the range: the next residual addition must not be the one that overflows.
+    largest = tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().amax()
+    return bool(largest <= torch.finfo(dtype).max / 2)
+
+
+def _narrow(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 and _fits(t, dtype) else t, value)
+
+
+class _CastInputs:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs:
+        return cast_floats((args, kwargs), self.dtype)
+
+
+class _Island:
+    """Runs a module in fp32 and outside autocast. Its output stays fp32 for as long as it must."""
+
+    def __init__(self, weights: torch.dtype) -> None:
+        self.weights = weights
+        self.open: list[tuple[torch.autocast, list[tuple[dict[str, Any], str, Tensor]]] | None] = []
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs:
+        held = next(tensors_in((args, kwargs)), next(module.parameters(), None))
+        autocast = torch.autocast(held.device.type if held is not None else _default_device(), enabled=False)
+        autocast.__enter__()
+        # Weights that are already 16-bit are widened for this call alone.
+        narrow = [
+            (table, name, tensor)
+            for member in module.modules()
+            for table in (member._parameters, member._buffers)
+            for name, tensor in table.items()
+            if tensor is not None and tensor.dtype in HALF
+        ]
+        for table, name, tensor in narrow:
+            table[name] = tensor.float()  # type: ignore[assignment]
+        self.open.append((autocast, narrow))  # type: ignore[arg-type]
+        return map_tensors(lambda t: t.float() if t.dtype in HALF else t, (args, kwargs))
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        opened = self.open.pop() if self.open else None
+        if opened is None:
+            return None
+        autocast, narrow = opened
+        for table, name, tensor in narrow:
+            if not isinstance(tensor, nn.Parameter):
+                tensor.copy_(table[name].detach())
+            table[name] = tensor
+        autocast.__exit__(None, None, None)
+        return _narrow(output, self.weights) if self.weights in HALF else None
+
+
+class _Downstream(_Island):
+    """An fp16 layer that may be handed an island's fp32 output: it joins in only if that cannot fit."""
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs:
+        narrowed = _narrow((args, kwargs), self.weights)
+        if any(tensor.dtype is torch.float32 for tensor in tensors_in(narrowed)):
+            return super().enter(module, args, kwargs)
+        self.open.append(None)
+        return narrowed
+
+
+def _default_device() -> str:
+    return "cuda" if torch.cuda.is_initialized() else "cpu"

@@ -1,0 +1,64 @@
+"""The precision modes and number formats, as data. Imports no torch, so the driver shares it."""
+
+from dataclasses import dataclass
+
+from ...recipes.errors import InputError, suggestion
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: str = "float32"
+    autocast: str | None = None
+    scale_loss: bool = False
+    master_weights: bool = False
+    tf32: bool = False
+
+    @property
+    def compute(self) -> str:
+        return self.autocast or self.weights
+
+    @property
+    def format(self) -> "Format":
+        return FORMATS["tf32" if self.tf32 else self.compute]
+
+
+@dataclass(frozen=True)
+class Format:
+    label: str
+    largest: float
+    smallest: float  # the smallest subnormal
+    gradient_tolerance: float  # relative gradient error against fp32 above which a trial is degraded
+    output_tolerance: float  # relative error of one output that ordinary rounding does not explain
+    wrap_tolerance: float  # relative gradient error that a wrapper may cause by reordering sums
+
+
+FORMATS = {
+    "float32": Format("fp32", 3.4028234663852886e38, 2.0**-149, 1e-3, 1e-3, 1e-3),
+    "tf32": Format("tf32", 3.4028234663852886e38, 2.0**-136, 0.1, 0.05, 0.02),
+    "bfloat16": Format("bf16", 3.3895313892515355e38, 2.0**-133, 0.3, 0.15, 0.06),
+    "float16": Format("fp16", 65504.0, 2.0**-24, 0.1, 0.04, 0.02),
+}
+
+MODES = {
+    "fp32": Precision(),
+    "tf32": Precision(tf32=True),
+    "bf16-mixed": Precision(autocast="bfloat16"),
+    "fp16-mixed": Precision(autocast="float16", scale_loss=True),
+    "bf16-true": Precision(weights="bfloat16"),
+    "fp16-true": Precision(weights="float16"),
+    "bf16-master": Precision(weights="bfloat16", master_weights=True),
+    "fp16-master": Precision(weights="float16", master_weights=True, scale_loss=True),
+}
+
+ALIASES = {"32-true": "fp32", "16-mixed": "fp16-mixed", "16-true": "fp16-true"}
+
+
+def mode_name(given: object) -> str:
+    name = str(given).lower()
+    name = ALIASES.get(name, name)
+    if name in MODES:
+        return name
+    family = {"16": "fp16", "32": "fp32"}.get(name, name)
+    if family in ("fp16", "bf16"):
+        raise InputError(f'"{given}" could mean {family}-mixed, {family}-true or {family}-master. Name one.')
+    raise InputError(f'"{given}" is not a precision mode. {suggestion(family, MODES)}')

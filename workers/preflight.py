@@ -1,0 +1,93 @@
+"""Looks at a recipe before any trial starts, so that bad input is refused at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..recipes import catalog
+from ..recipes.config import keys_read
+from ..recipes.errors import InputError
+from ..recipes.loader import Recipe
+from . import serial
+from .precision.islands import select
+from .precision.policy import Policy
+from .records import CannotRun, Inspection
+from .spec import Job, Spec
+from .training import assembly, batches, init_from
+from .wrapping.layout import draw, lay_out
+from .wrapping.skeleton import build_skeleton
+
+
+def inspect_recipe(job: Job, report: Callable[[dict[str, Any]], None]) -> Inspection:
+    """`options["specs"]` are all the trials of this model and data, and `options["keys"]` what the user set."""
+    specs = [serial.parse(Spec, spec) for spec in job.options["specs"]]
+    recipe = assembly.load_recipe(job.spec)
+    report({"imported": True})
+    if any(spec.train.validate_every for spec in specs) and not recipe.defines("validation"):
+        raise InputError(f"train.validate_every is set, but {recipe.name} defines no validation().")
+    try:
+        trees = _exercise(recipe, specs, job.options)
+    except InputError:
+        raise
+    except Exception:  # the recipe's own fault, which its trials will report
+        return Inspection(None, recipe.defines("optimizer"))
+    return Inspection(sorted(keys_read(recipe.config)), recipe.defines("optimizer"), trees)
+
+
+def _exercise(recipe: Recipe, specs: list[Spec], options: dict[str, Any]) -> list[list[str]]:
+    def unread() -> bool:
+        return bool(set(options["keys"]) - keys_read(recipe.config))
+
+    recipe.warm_up()
+    batch = None
+    splits = any(spec.world_size * spec.train.accumulate > 1 for spec in specs)
+    if splits or catalog.is_ours(recipe.name) or recipe.takes("batches", "config"):
+        batch = _first_batch(recipe)
+        for spec in specs:
+            batches.require_divisible(batch, spec)
+    about_modules = any(spec.fp32_modules or spec.cast_modules or spec.train.init_from for spec in specs)
+    if not (about_modules or options.get("trees") or unread() or specs[0].model):
+        return []
+    model = _skeleton(recipe)
+    recipe.optimizer(model)
+    recipe.blocks(model)
+    for spec in specs:
+        select(model, spec.fp32_modules)
+        select(model, spec.cast_modules, "cast_modules")
+    for path in {spec.train.init_from for spec in specs if spec.train.init_from}:
+        init_from.load_weights(model, init_from.read_start(path))
+    if unread() and recipe.defines("validation"):
+        next(iter(recipe.validation() or ()), None)
+    if unread() and any(recipe.takes(function, "config") for function in ("loss", "weight", "evaluate")):
+        whole, batch = recipe.build(), _first_batch(recipe)
+        recipe.weight(batch)
+        with torch.no_grad():
+            recipe.loss(whole, batch)
+            recipe.evaluate(whole.eval(), batch)
+    return [_tree(recipe, spec) for spec in specs] if options.get("trees") else []
+
+
+def _first_batch(recipe: Recipe) -> Any:
+    for batch in recipe.batches():
+        return batch
+    raise InputError(f"{recipe.name}: batches() gave nothing.")
+
+
+def _skeleton(recipe: Recipe) -> nn.Module:
+    try:
+        return build_skeleton(recipe)
+    except InputError:
+        raise
+    except Exception:  # build() reads its own weights
+        return recipe.build()
+
+
+def _tree(recipe: Recipe, spec: Spec) -> list[str]:
+    model = _skeleton(recipe)
+    Policy.of(spec, torch.device("cpu")).cast(model)
+    try:
+        return draw(model, lay_out(model, recipe.blocks(model), spec.wrap), spec.wrap)
+    except CannotRun as limit:
+        return [str(limit)]

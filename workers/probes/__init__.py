@@ -1,0 +1,1 @@
+"""Measurements taken while a trial trains."""

@@ -1,0 +1,139 @@
+"""Checks that wrapping changed neither gradients nor buffers, and that ranks hold the same model."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.moment import Key, LocalState, Moment
+from ..diagnosis.replay import Outcome, Replayer, gradient_error, squared_differences
+from ..precision.modes import FORMATS
+from ..records import Fault, Measurements
+from ..tensors import local, relative_error
+from ..training.core import Trainer
+
+
+def collect_gradients(trainer: Trainer) -> dict[str, Tensor]:
+    """The trial's own unscaled gradients, whole, on rank 0. Every rank must ask."""
+    gradients = {}
+    for name, parameter in trainer.parallel.parameters.items():
+        own = trainer.updated.get(name, parameter).grad
+        whole = trainer.parallel.collect(name, own)
+        if whole is not None and trainer.ranks.first:
+            unscaled = name in trainer.updated or not trainer.parallel.updates(name)
+            gradients[name] = whole.to_dense().float().cpu() / (1.0 if unscaled else trainer.scaler.scale)
+    return gradients
+
+
+def drifted_ranks(trainer: Trainer, step: int) -> Fault | None:
+    """Ranks that hold the same part of a parameter must hold the same values. Every rank must ask."""
+    parallel = trainer.parallel
+    sums = [float(local(p.detach()).double().abs().sum()) for p in parallel.parameters.values()]
+    everyone = trainer.ranks.gather(sums)
+    for index, name in enumerate(parallel.parameters):
+        parts = trainer.ranks.size // parallel.copies(name) if parallel.sharded else 1
+        for rank, theirs in enumerate(everyone):
+            first = everyone[rank % parts][index]
+            if abs(theirs[index] - first) > 1e-9 * abs(first):
+                message = f"Ranks {rank % parts} and {rank} no longer hold the same {name}."
+                return Fault("shard_mismatch", name.rpartition(".")[0], "", "optimizer", step, "", message)
+    return None
+
+
+def recomputation_fault(trainer: Trainer, step: int) -> Fault | None:
+    if trainer.recomputation.mismatch is None:
+        return None
+    module, error = trainer.recomputation.mismatch
+    message = (
+        f"Run again for backward, its output differed by {error:.0%}, so the gradients belong to another "
+        "forward pass. Checkpointing rewinds torch's global random state, but no other generator or counter."
+    )
+    code = getattr(type(module).forward, "__code__", None)
+    source = f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
+    return Fault("recompute_mismatch", trainer.names[module], "forward", "backward", step, source, message)
+
+
+class Equivalence:
+    """Runs on rank 0."""
+
+    def __init__(self, trainer: Trainer, replayer: Replayer, measured: Measurements) -> None:
+        self._trainer, self._replayer, self._measured = trainer, replayer, measured
+        formats = [trainer.policy.mode.format, FORMATS[trainer.spec.wrap.reduce_dtype or "float32"]]
+        self._tolerance = max(number_format.wrap_tolerance for number_format in formats)
+
+    def check(
+        self, moment: Moment, gradients: dict[str, Tensor], unwrapped: Outcome, least_norm: float
+    ) -> tuple[float | None, Fault | None]:
+        trainer, tolerance = self._trainer, self._tolerance
+        if not unwrapped.sound:
+            why = f": {type(unwrapped.error).__name__}" if unwrapped.error else ""
+            self._measured.warn(f"The wrap was not checked, as the step does not run unwrapped{why}.")
+            return None, None
+        error = gradient_error(gradients, unwrapped.gradients, least_norm)
+        if trainer.ranks.size > 1:
+            whole = self._replayer.run(moment, trainer.policy, split=False)
+            whole_error = gradient_error(gradients, whole.gradients, least_norm) if whole.sound else error
+            if error > tolerance >= whole_error:  # the loss itself looks across ranks
+                return whole_error, None
+            if error > tolerance and whole.looked_for_ranks and whole.drew_random_numbers:
+                self._measured.warn(
+                    "The wrap was not checked: the loss both talks to other ranks and draws random numbers, "
+                    "so no single process can repeat it. Switch dropout off to check it."
+                )
+                return None, None
+            self._warn_of_split(whole_error > tolerance >= error and not whole.drew_random_numbers, whole_error)
+        if error > tolerance:
+            differences = squared_differences(gradients, unwrapped.gradients)
+            name = max(differences, key=differences.__getitem__)
+            message = f"Gradients differ from the unwrapped model's by {error:.1%}, most of all in {name}."
+            return error, self._fault(name.rpartition(".")[0], "backward", moment, message)
+        return error, self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
+
+    def _fault(self, module: str, phase: str, moment: Moment, message: str) -> Fault:
+        kind = "recompute_mismatch" if self._trainer.spec.wrap.shard == "none" else "shard_mismatch"
+        return Fault(kind, module, "", phase, moment.step, "", message)
+
+    def _warn_of_split(self, differs: bool, error: float) -> None:
+        names = self._trainer.names
+        norms = [name for module, name in names.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        if norms:
+            self._measured.warn(
+                f"BatchNorm ({norms[0]}) normalises over each rank's part of the batch, so the losses differ "
+                "from a single process's."
+            )
+        elif differs:
+            self._measured.warn(
+                f"Splitting the batch over ranks changes the gradients by {error:.1%}: the loss is not a mean "
+                "over rows. If it is a mean over tokens, define weight(batch)."
+            )
+
+    def _buffers(self, moment: Moment, unwrapped: Outcome) -> Fault | None:
+        modules = {name: module for module, name in self._trainer.names.items()}
+        for (name, key), expected in unwrapped.buffers.items():
+            actual = modules[name]._buffers.get(key)
+            if actual is None or actual.is_sparse or (unwrapped.looked_for_ranks and len(moment.ranks) > 1):
+                continue
+            if relative_error(actual.double(), expected.double()) > self._tolerance:
+                return self._fault(name, "forward", moment, f"Its buffer {key} differs from the unwrapped model's.")
+        return None
+
+    def _drifted_buffers(self, moment: Moment, unwrapped: Outcome) -> Fault | None:
+        """Saved buffers that differ between ranks are a fault if training reads them: then the models differ."""
+        first, model = moment.ranks[0].buffers, self._replayer.model
+        apart: list[Key] = [
+            (name, key)
+            for (name, key), value in first.items()
+            if key not in model.get_submodule(name)._non_persistent_buffers_set and not value.is_sparse
+            if any(not torch.equal(value, state.buffers.get((name, key), value)) for state in moment.ranks)
+        ]
+        if not apart:
+            return None
+        shared = {key: first[key] for key in apart}
+        states = [LocalState(state.random, state.buffers | shared, state.attributes) for state in moment.ranks]
+        together = self._replayer.run(replace(moment, ranks=states), self._trainer.policy)
+        name, key = apart[0]
+        if together.sound and gradient_error(unwrapped.gradients, together.gradients) > self._tolerance:
+            message = f"Each rank updates its own buffer {key}, so they train different models."
+            return Fault("shard_mismatch", name, "", "forward", moment.step, "", message)
+        self._measured.warn(f"Each rank keeps its own {name}.{key}; only rank 0's would be saved.")
+        return None

@@ -1,0 +1,96 @@
+"""A trial's peak memory: from the allocator on a GPU, and by counting tensors on a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from ..records import Memory
+from ..tensors import size_in_bytes, tensors_in
+from ..training.batches import elements
+from ..training.core import Trainer
+from .memory import StorageCounter, on_device
+
+
+class PeakMeter:
+    """Counting is slow, so on a CPU it follows only the steps whose batch is the largest so far."""
+
+    def __init__(self, trainer: Trainer, memory: Memory | None = None, largest_batch: int = -1) -> None:
+        self.memory = memory or Memory(0, 0, 0, 0, 0)
+        self.largest_batch = largest_batch
+        self._trainer = trainer
+        self._on_gpu = trainer.ranks.device.type == "cuda"
+        self._offloaded = trainer.spec.wrap.offload_params
+        self._counter: StorageCounter | None = None
+        self.counting = False
+
+    def begin(self, batch: Any, wanted: bool = True) -> None:
+        self._batch_size = elements(batch)
+        self.counting = wanted and not self._on_gpu and self._batch_size > self.largest_batch
+        self._counter = StorageCounter() if self.counting else None
+        self._peaks = {"backward": 0, "update": 0}
+        self._activations = 0
+        self._measuring = self._on_gpu or self.counting
+        self._state_before = self._optimizer_bytes() if self._measuring else 0
+
+    @contextmanager
+    def during(self, phase: str, leaving_out: Any = ()) -> Iterator[None]:
+        """`leaving_out` are a probe's own tensors."""
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            yield
+            self._peaks[phase] = torch.cuda.max_memory_allocated() - size_in_bytes([t for t in leaving_out if t.is_cuda])
+        elif self._counter is None or (phase == "update" and self._offloaded):
+            yield
+        else:
+            with self._counter.counting():
+                if phase == "backward":
+                    on_device(*self._resident())
+                self._counter.peak = self._counter.current
+                yield
+            self._peaks[phase] = self._counter.peak + self._trainer.parallel.bucket_bytes()
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        before = self._held()
+        yield
+        self._activations = max(self._activations, self._held() - before)
+
+    def end(self, applied: bool) -> None:
+        if not self._measuring:
+            return
+        trainer, state = self._trainer, self._optimizer_bytes()
+        # The first update makes the optimizer's state, which every later forward pass then carries.
+        peak = max(self._peaks["backward"] + state - self._state_before, self._peaks["update"])
+        tensors = {*trainer.parallel.parameters.values(), *trainer.updated.values()}
+        parameters = size_in_bytes(list(trainer.parallel.parameters.values()))
+        gradients = size_in_bytes([tensor.grad for tensor in tensors]) + trainer.parallel.bucket_bytes()
+        kept = (0, 0) if self._offloaded else (parameters, gradients)
+        self.memory = Memory(*map(max, astuple(self.memory), (peak, *kept, state, self._activations)))
+        if applied:
+            self.largest_batch = max(self.largest_batch, self._batch_size)
+
+    def _held(self) -> int:
+        if self._on_gpu:
+            return torch.cuda.memory_allocated()
+        return self._counter.current if self._counter else 0
+
+    def _optimizer_tensors(self) -> list[torch.Tensor]:
+        trainer = self._trainer
+        masters = [t for name, t in trainer.updated.items() if t is not trainer.parallel.parameters[name]]
+        state = [tensor for tensor in tensors_in(list(trainer.optimizer.state.values())) if tensor.dim()]
+        return [] if self._offloaded else masters + state
+
+    def _optimizer_bytes(self) -> int:
+        return size_in_bytes(self._optimizer_tensors())
+
+    def _resident(self) -> list[torch.Tensor]:
+        trainer = self._trainer
+        parameters = [] if self._offloaded else list(trainer.parallel.parameters.values())
+        return [*parameters, *trainer.model.buffers(), *self._optimizer_tensors()]
+
+
+def largest(memories: list[Memory]) -> Memory:
+    return max(memories, key=lambda memory: memory.peak_bytes)

@@ -1,0 +1,87 @@
+"""Compares a step in the trial's precision with the same step in fp32."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnosis.localise import Finding, silent_fault
+from ..diagnosis.moment import Moment
+from ..diagnosis.replay import Observer, Outcome, Replayer, gradient_error, squared_differences
+from ..precision.policy import Policy
+from ..records import Fault, GradientCheck
+from ..tensors import floats_in, relative_error, sample
+
+_FLUSHED_SHARE = 0.5
+
+
+class ModuleOutputs(Observer):
+    def __init__(self) -> None:
+        self.samples: dict[str, Tensor] = {}
+
+    @contextmanager
+    def forward(self, model: nn.Module) -> Iterator[None]:
+        def keep(name: str, output: Any) -> None:
+            if name not in self.samples and (tensors := floats_in(output)):
+                self.samples[name] = sample(tensors[0], 4096)
+
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))
+            yield
+
+
+@dataclass(frozen=True)
+class Comparison:
+    check: GradientCheck
+    finding: Finding | None
+    own: Outcome  # the unwrapped pass in the trial's precision
+
+
+def compare_with_fp32(
+    replayer: Replayer, moment: Moment, policy: Policy, least_norm: float, least_gradient: float
+) -> Comparison:
+    """Near a minimum the true gradient vanishes, so the error is taken against at least `least_norm`."""
+    outputs, fp32_outputs = ModuleOutputs(), ModuleOutputs()
+    own, fp32 = replayer.run(moment, policy, outputs), replayer.run(moment, replayer.fp32, fp32_outputs)
+    if not own.sound or not fp32.sound:
+        return Comparison(GradientCheck(moment.step), None, own)
+    error = gradient_error(own.gradients, fp32.gradients, least_norm)
+    output_error = max(
+        (relative_error(outputs.samples.get(name, value), value) for name, value in fp32_outputs.samples.items()),
+        default=0.0,
+    )
+    underflow, flushed = _flushed(own.gradients, fp32.gradients, least_gradient)
+    limits, finding = policy.mode.format, None
+    if error > limits.gradient_tolerance or output_error > limits.output_tolerance or flushed is not None:
+        finding = silent_fault(replayer, moment, policy)
+    if finding is None and flushed is not None:
+        message = "Most of this module's gradient is zero, where in fp32 it is not."
+        finding = Finding(Fault("underflow", flushed, "", "backward", moment.step, "", message), [flushed])
+    if finding is None and error > limits.gradient_tolerance:
+        differences = squared_differences(own.gradients, fp32.gradients)
+        worst = max(differences, key=differences.__getitem__).rpartition(".")[0]
+        message = "No single op explains it; this module's gradient is furthest from fp32."
+        finding = Finding(Fault("drift", worst, "", "backward", moment.step, "", message), [worst])
+    check = GradientCheck(moment.step, error, output_error, underflow, flushed, finding.fault if finding else None)
+    return Comparison(check, finding, own)
+
+
+def _flushed(own: dict[str, Tensor], fp32: dict[str, Tensor], least_gradient: float) -> tuple[float, str | None]:
+    """The share of gradient elements lost, and the last module that lost most of one that matters."""
+    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
+    for name, exact in fp32.items():
+        lost = exact if name not in own else exact * (own[name] == 0)
+        counts = [lost.count_nonzero(), exact.count_nonzero()]
+        energies = [torch.linalg.vector_norm(values, dtype=torch.float64) ** 2 for values in (lost, exact)]
+        totals[name.rpartition(".")[0]] += torch.tensor([float(value) for value in counts + energies])
+    flushed = None
+    for module, (_, count, lost_energy, energy) in totals.items():
+        if lost_energy > _FLUSHED_SHARE * energy and (energy / count) ** 0.5 > least_gradient:
+            flushed = module
+    lost_count, count = (sum(float(total[index]) for total in totals.values()) for index in (0, 1))
+    return lost_count / count if count else 0.0, flushed

@@ -1,0 +1,60 @@
+"""Compares what checkpointed blocks compute the second time with what they computed the first."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..tensors import floats_in, relative_error, sample
+from .memory import off_device
+
+Outputs = list[tuple[nn.Module, Tensor]]
+
+
+class RecomputationWatch:
+    """Does nothing unless `active`. Finds the innermost module whose output changed."""
+
+    def __init__(self, names: dict[nn.Module, str], tolerance: float, look_inside: bool) -> None:
+        self.active = False
+        self.mismatch: tuple[nn.Module, float] | None = None
+        self.updated: list[str] = []  # modules whose buffers change in a checkpointed forward
+        self._names, self._tolerance, self._look_inside = names, tolerance, look_inside
+
+    @contextmanager
+    def recording(self, block: nn.Module, outputs: Outputs) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in block.modules() if self.active and self._look_inside else ():
+                if module is not block and module in self._names:
+                    hooks.enter_context(module.register_forward_hook(lambda m, _, out: self.saw(m, out, outputs)))
+            yield
+
+    def saw(self, module: nn.Module, output: Any, outputs: Outputs) -> Any:
+        if self.active:
+            with off_device():
+                outputs += [(module, sample(tensor)) for tensor in floats_in(output)]
+        return output
+
+    def compare(self, first: Outputs, second: Outputs) -> None:
+        if self.mismatch is not None:
+            return
+        with off_device():
+            for (module, expected), (module_again, actual) in zip(first, second, strict=False):
+                same_path = module is module_again and actual.shape == expected.shape
+                error = relative_error(actual, expected) if same_path else 1.0
+                if error > self._tolerance:
+                    self.mismatch = (module, error)
+                    return
+
+    def note_updated(self, block: nn.Module, earlier: list[tuple[dict[str, Any], str, Tensor]]) -> None:
+        if not self.active:
+            return
+        with off_device():
+            changed = {
+                id(table)
+                for table, name, value in earlier
+                if table[name] is None or not torch.equal(table[name].nan_to_num(), value.nan_to_num())
+            }
+        names = (self._names.get(module) for module in block.modules() if id(module._buffers) in changed)
+        self.updated += [name for name in names if name and name not in self.updated]

@@ -1,0 +1,154 @@
+"""What a trial measured. Workers fill these in; the driver stores and judges them."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    module: str = ""
+    op: str = ""
+    phase: str = "forward"
+    step: int = 0
+    source: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """One step's gradients beside those of unwrapped passes over the same weights and batch."""
+
+    step: int
+    error: float | None = None  # against fp32
+    output_error: float | None = None  # of the module whose output is furthest from fp32
+    underflow: float | None = None  # share of the non-zero fp32 gradient elements that are zero
+    flushed_module: str | None = None  # a module that lost most of a gradient large enough to matter
+    precision_fault: Fault | None = None  # where the difference from fp32 starts, if it was worth tracing
+    wrap_error: float | None = None  # against the unwrapped model in the same precision
+    wrap_fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class UpdateCheck:
+    step: int
+    lost: float  # share of the weights with a gradient that the update left unchanged
+    moved: bool
+    worst_module: str
+    worst_lost: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module's largest activation over the run, and the size of its own gradients at the last look."""
+
+    name: str
+    dtype: str
+    activation_max: float | None = None
+    gradient_max: float | None = None
+    gradient_rms: float | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+
+    def add(self, step: int, value: float) -> None:
+        self.steps.append(step)
+        self.values.append(value)
+
+
+@dataclass(frozen=True)
+class Memory:
+    peak_bytes: int
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    grad_norm: float
+    loss_scale: float
+    lr: float
+    applied: bool
+    seconds: float
+
+
+@dataclass
+class Measurements:
+    status: str = "finished"  # or failed (see fault), skipped or error (see reason)
+    reason: str = ""
+    traceback: str = ""
+    bad_input: bool = False  # the error is in the config or the data
+    fault: Fault | None = None
+    fp32_same_step: bool | None = None  # whether the failing step is sound when replayed in fp32
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    loss_scales: list[float] = field(default_factory=list)
+    learning_rates: list[float] = field(default_factory=list)
+    applied: list[bool] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    gradient_checks: list[GradientCheck] = field(default_factory=list)
+    update_checks: list[UpdateCheck] = field(default_factory=list)
+    skip_fault: Fault | None = None  # why a step was skipped that no loss scale would have saved
+    first_batch_again: float | None = None  # the first batch's loss at the end, where the loss rose
+    layers: list[Layer] = field(default_factory=list)
+    activation_peaks: dict[str, Series] = field(default_factory=dict)  # of the modules with least headroom
+    attention_logits: Series = field(default_factory=Series)
+    output_log_z: Series = field(default_factory=Series)
+    validation: dict[str, Series] = field(default_factory=dict)
+    memory: Memory | None = None
+    dtypes: dict[str, list[str]] = field(default_factory=dict)
+    trained_parameters: int = 0
+    frozen_parameters: int = 0
+    fp32_parameters: int = 0  # in fp32_modules
+    adam_eps: float | None = None
+    batch_size: int | None = None
+    data_source: str | None = None
+    hardware: str = ""
+    resumed_at: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, step: Step) -> None:
+        self.losses.append(step.loss)
+        self.grad_norms.append(step.grad_norm)
+        self.loss_scales.append(step.loss_scale)
+        self.learning_rates.append(step.lr)
+        self.applied.append(step.applied)
+        self.step_seconds.append(step.seconds)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+class CannotRun(Exception):
+    """The set-up does not exist here. The trial is skipped, and nothing else runs in its place."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a look at a recipe found, before any trial started."""
+
+    keys_read: list[str] | None = None  # None where the recipe could not be run far enough to tell
+    has_own_optimizer: bool = False
+    wrap_trees: list[list[str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    memory: Memory | None = None
+    batch_size: int | None = None
+    largest_batch: int | None = None  # that fits the budget, where one was given
+    reason: str = ""  # why there is no prediction
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """The modules that cured one saved step, if any did."""
+
+    fp32_modules: list[str] | None = None
+    cast_modules: list[str] | None = None

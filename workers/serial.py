@@ -1,0 +1,50 @@
+"""Dataclasses to and from strict JSON, where a non-finite number is "nan", "inf" or "-inf"."""
+
+import dataclasses
+import json
+import math
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return plain(vars(value))
+    return value
+
+
+def dumps(value: Any, **options: Any) -> str:
+    return json.dumps(plain(value), allow_nan=False, **options)
+
+
+def parse(kind: type[T], data: Any) -> T:
+    """Builds `kind` from JSON data. A missing field takes its default, so older files still open."""
+    return _parser(kind)(data)  # type: ignore[arg-type]
+
+
+@cache
+def _parser(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        present = _parser(arguments[0])
+        return lambda data: None if data is None else present(data)
+    if origin is list:
+        item = _parser(arguments[0])
+        return lambda data: list(map(item, data))
+    if origin is dict:
+        item = _parser(arguments[1])
+        return lambda data: {key: item(value) for key, value in data.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _parser(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda data: kind(**{name: fields[name](value) for name, value in data.items()})
+    return float if kind is float else lambda data: data

@@ -1,0 +1,89 @@
+"""Everything that defines one trial. Imports no torch, so the driver shares it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_STEPS = 60
+SCHEDULES = ("constant", "cosine", "inverse_sqrt")
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: int | None = None
+    epochs: int | None = None
+    max_seconds: float | None = None
+    min_lr: float | None = None
+    lr: float = 1e-3
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    eps: float | None = None
+    weight_decay: float | None = None
+    batch_size: int | None = None
+    accumulate: int = 1
+    clip_norm: float | None = None
+    loss_scale: float = 65536.0
+    loss_scale_window: int = 2000
+    min_loss_scale: float = 1e-4
+    compile: bool = False
+    init_from: str | None = None
+    validate_every: int | None = None
+    validate_batches: int = 50
+    checkpoint_every: int | None = None
+    save_weights: bool = False
+
+    @property
+    def step_limit(self) -> int | None:
+        """None where only epochs, time or the learning rate end the run."""
+        if self.steps is None and self.epochs is None and self.max_seconds is None and self.min_lr is None:
+            return DEFAULT_STEPS
+        return self.steps
+
+
+@dataclass(frozen=True)
+class Wrap:
+    backend: str = "torch"
+    checkpoint: int = 0  # every n-th block; 0 for none
+    offload_activations: bool = False
+    offload_params: bool = False
+    shard: str = "none"
+    policy: str = "block"
+    min_params: int = 100_000_000
+    order: str = "inside"  # where checkpointing goes, relative to the FSDP unit
+    reduce_dtype: str | None = None
+    reshard_after_forward: bool = True
+    shard_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    recipe: str
+    precision: str = "fp32"
+    wrap: Wrap = field(default_factory=Wrap)
+    world_size: int = 1
+    seed: int = 0
+    device: str = "cpu"
+    fp32_modules: list[str] = field(default_factory=list)
+    cast_modules: list[str] = field(default_factory=list)
+    model: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    train: Train = field(default_factory=Train)
+    force_lr: bool = False  # train.lr replaces the rate of a recipe's own optimizer
+    replica: int = 0  # above 0: the same run with another batch order and other random masks
+
+
+@dataclass(frozen=True)
+class Job:
+    """One process's share of the work on a spec: what to do, and where."""
+
+    spec: Spec
+    task: str = "train"
+    options: dict[str, Any] = field(default_factory=dict)
+    rank: int = 0
+    rendezvous: str | None = None  # host:port of rank 0
+    threads: int = 1
+    folder: str | None = None  # for checkpoints and final weights
+
+
+def comparison_window(steps: int) -> int:
+    """How many steps are averaged when two runs' losses are compared."""
+    return min(steps, max(2, min(steps // 5, 50)))

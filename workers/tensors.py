@@ -1,0 +1,89 @@
+"""Reaching the tensors inside batches, module outputs and sharded parameters."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    """The dense, non-empty floating tensors: those whose values can be measured."""
+    return [
+        tensor
+        for tensor in tensors_in(value)
+        if tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
+        if tensor.numel()
+    ]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of the containers, of the same types, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(type(value), (map_tensors(change, item) for item in value))
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return type(value)([map_tensors(change, item) for item in value])
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(change, item)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(change, getattr(value, field.name)))
+        return record
+    return value
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The dense values that this rank holds, sharing memory with `tensor`."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def size_in_bytes(tensors: Any) -> int:
+    return sum(local(tensor).numel() * tensor.element_size() for tensor in tensors_in(tensors))
+
+
+def sample(tensor: Tensor, most: int = 16384) -> Tensor:
+    """Evenly spread fp32 values. An odd stride keeps them from all falling in one channel."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: (flat.numel() // most) | 1].to(torch.float32, copy=True)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the difference over the norm expected, leaving out masks and non-finite values."""
+    if actual.shape != expected.shape:
+        return 0.0
+    # A mask is the lowest number of its own format, so it differs between formats on purpose.
+    kept = actual.isfinite() & expected.isfinite() & ~((actual < -3e4) & (expected < -1e30))
+    actual, expected = actual.where(kept, 0).double(), expected.where(kept, 0).double()
+    scale = float(expected.norm())
+    return float((actual - expected).norm()) / scale if scale else 0.0

@@ -1,0 +1,197 @@
+"""Sets a trial up, always in this order: seed, build in fp32, cast, move, checkpoint, shard, optimizer."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...recipes.config import Config
+from ...recipes.errors import InputError
+from ...recipes.loader import Recipe
+from .. import randomness
+from ..precision.islands import islands_of
+from ..precision.modes import MODES
+from ..precision.policy import Policy
+from ..precision.scaling import LossScaler
+from ..probes.recomputation import RecomputationWatch
+from ..ranks import Ranks
+from ..records import Measurements
+from ..spec import Spec, Wrap
+from ..wrapping.checkpointing import add_checkpointing
+from ..wrapping.layout import lay_out
+from ..wrapping.parallel import DataParallel, Unsharded
+from ..wrapping.skeleton import build_skeleton
+from . import init_from, optimizers
+from .core import Trainer
+
+_REPLICA_SEED_STRIDE = 7919
+
+
+def load_recipe(spec: Spec) -> Recipe:
+    values = {"model": spec.model, "data": {"path": None} | spec.data, "train": asdict(spec.train)}
+    values["train"]["steps"] = spec.train.step_limit
+    # Seeded first, as a recipe may draw its data or weights while it is imported.
+    randomness.seed_host(spec.seed)
+    return Recipe(spec.recipe, Config(values | {"seed": spec.seed, "world_size": spec.world_size}))
+
+
+def build(recipe: Recipe, spec: Spec, start: init_from.Start | None = None) -> nn.Module:
+    randomness.seed_host(spec.seed)
+    model = recipe.build()
+    if start is not None:
+        init_from.load_weights(model, start)
+    return model.train()
+
+
+def set_up(spec: Spec, recipe: Recipe, ranks: Ranks, measured: Measurements) -> Trainer:
+    Policy.of(spec, ranks.device).require_hardware()
+    randomness.seed_all(spec.seed, ranks.device, ranks.rank)
+    start = init_from.read_start(spec.train.init_from) if spec.train.init_from else None
+    model = None
+    if spec.wrap.shard == "fsdp" and not ranks.first:
+        model = _try_skeleton(recipe)
+    whole = model is None
+    if model is None:
+        model = build(recipe, spec, start)
+    if spec.wrap.shard == "fsdp":
+        if sum(ranks.gather(whole)) > 1:
+            measured.warn("build() reads its own weights, so every rank had to build the whole model.")
+        _share_buffers(model, ranks)
+        randomness.restore(ranks.from_first(randomness.capture()))
+    count_parameters(model, spec, measured)
+    trainer = assemble(spec, recipe, model, ranks, _parallelism(spec.wrap), start)
+    measured.warnings += trainer.parallel.layout.warnings
+    if spec.replica:
+        randomness.seed_all(spec.seed + spec.replica * _REPLICA_SEED_STRIDE, ranks.device, ranks.rank)
+    return trainer
+
+
+def count_parameters(model: nn.Module, spec: Spec, measured: Measurements) -> None:
+    weights_dtype = getattr(torch, MODES[spec.precision].weights)
+    wide = {p for island in islands_of(model, spec.fp32_modules, weights_dtype) for p in island.parameters()}
+    measured.trained_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    measured.frozen_parameters = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    measured.fp32_parameters = sum(p.numel() for p in wide)
+
+
+def _try_skeleton(recipe: Recipe) -> nn.Module | None:
+    try:
+        model = build_skeleton(recipe).train()
+    except Exception:
+        return None
+    others = [value for module in model.modules() for value in (*module._buffers.values(), *vars(module).values())]
+    return None if any(isinstance(value, Tensor) and value.is_meta for value in others) else model
+
+
+def _share_buffers(model: nn.Module, ranks: Ranks) -> None:
+    """Without weights to draw, the other ranks drew other numbers for any random buffer or constant."""
+    tables = [table for module in model.modules() for table in (module._buffers, vars(module))]
+    mine = [{k: v for k, v in table.items() if type(v) is Tensor and not v.requires_grad} for table in tables]
+    for table, values in zip(tables, ranks.from_first(mine), strict=True):
+        table.update(values)
+
+
+def _parallelism(wrap: Wrap) -> type[Unsharded]:
+    if wrap.shard in ("none", "ddp"):
+        return Unsharded if wrap.shard == "none" else DataParallel
+    return sharding(wrap)
+
+
+def sharding(wrap: Wrap) -> type[Unsharded]:
+    if wrap.backend == "torch":
+        from ..wrapping.fully_sharded import FullySharded
+
+        return FullySharded
+    from ..wrapping.fairscale_backend import FairscaleFullySharded, OptimizerSharded
+
+    return OptimizerSharded if wrap.shard == "oss" else FairscaleFullySharded
+
+
+def assemble(
+    spec: Spec,
+    recipe: Recipe,
+    model: nn.Module,
+    ranks: Ranks,
+    parallelism: type[Unsharded],
+    start: init_from.Start | None = None,
+) -> Trainer:
+    policy = Policy.of(spec, ranks.device)
+    names = {module: name for name, module in model.named_modules()}
+    policy.apply(model)
+    layout = lay_out(model, recipe.blocks(model), spec.wrap)
+    _move(model, ranks.device, parameters=not parallelism.sharded)
+
+    if spec.train.compile:
+        _compile([model.get_submodule(name) for name in layout.blocks] or [model], ranks.device)
+    watch = RecomputationWatch(names, policy.mode.format.wrap_tolerance / 4, not spec.train.compile)
+    for name in layout.checkpointed:
+        add_checkpointing(model.get_submodule(name), spec.wrap, ranks.device, watch)
+
+    optimizer = optimizers.create(recipe, model, spec)
+    name_of: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    order = [name_of.get(p) for group in optimizer.param_groups for p in group["params"]]
+    if None in order:
+        raise ValueError("optimizer() holds a tensor that is not a parameter of the model")
+    parallel = parallelism(model, layout, spec.wrap, ranks)
+    parallel.spread()
+
+    updated = {}
+    for name in filter(None, order):
+        parameter = parallel.parameters[name]
+        if parameter.requires_grad and parallel.updates(name):
+            needs_master = policy.mode.master_weights and parameter.dtype is policy.weights
+            updated[name] = parameter.detach().float().requires_grad_() if needs_master else parameter
+    optimizer = optimizers.rebind(optimizer, {p: updated[name] for p, name in name_of.items() if name in updated})
+    scaler = LossScaler(policy.mode.scale_loss, spec.train.loss_scale, spec.train.loss_scale_window)
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    trainer = Trainer(spec, recipe, ranks, policy, model, names, parallel, optimizer, updated, scaler, watch, rates)
+    if start is not None:
+        _continue_from(start, trainer, [name for name in order if name])
+    return trainer
+
+
+def _move(model: nn.Module, device: torch.device, parameters: bool) -> None:
+    """Under FSDP the parameters move one unit at a time, as they are sharded."""
+    if device.type == "cpu":
+        return
+    if parameters:
+        model.to(device)
+    for module in model.modules():
+        module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
+
+
+def _compile(modules: list[nn.Module], device: torch.device) -> None:
+    # Inductor's CPU code would bypass the emulated kernels, so on a CPU the graphs are captured but not fused.
+    options: dict[str, Any] = {"backend": "aot_eager"}
+    if device.type == "cuda":
+        options = {"options": {"fallback_random": True}}  # the same dropout masks as the twin
+    for module in modules:
+        module.forward = torch.compile(module.forward, **options)  # type: ignore[method-assign]
+
+
+def _continue_from(start: init_from.Start, trainer: Trainer, order: list[str]) -> None:
+    if start.scaler and trainer.scaler.enabled and "scale" in start.scaler:
+        trainer.scaler.scale = float(start.scaler["scale"])
+        trainer.scaler.clean_steps = int(start.scaler.get("_growth_tracker", 0))
+    if start.optimizer is None:
+        return
+    indices = [index for group in start.optimizer["param_groups"] for index in group["params"]]
+    if len(indices) != len(order):  # an optimizer over model.parameters() lists the frozen ones too
+        order = list(trainer.parallel.parameters)
+    if len(indices) != len(order):
+        raise InputError(
+            f"train.init_from: the optimizer in {start.path} has {len(indices)} parameters, and the recipe's "
+            f"has {len(trainer.updated)}. Define the same optimizer() in the recipe."
+        )
+    for index, name in zip(indices, order, strict=True):
+        state: Mapping[str, Any] = start.optimizer["state"].get(index, {})
+        if name in trainer.updated and state:
+            target = trainer.updated[name]
+            trainer.optimizer.state[target] = {
+                key: trainer.parallel.part(name, value.to(target.dtype))
+                if isinstance(value, Tensor) and key != "step"
+                else value
+                for key, value in state.items()
+            }

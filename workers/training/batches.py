@@ -1,0 +1,122 @@
+"""A recipe's batches as one endless stream, and a batch as the parts that ranks and micro-batches take."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...recipes.errors import InputError
+from ...recipes.loader import Recipe
+from .. import randomness
+from ..spec import DEFAULT_STEPS, Spec, comparison_window
+from ..tensors import map_tensors, tensors_in
+
+_DATA_SEED_OFFSET = 1_000_003
+_END = object()
+
+
+def rows(batch: Any) -> int:
+    """The first dimension that most of the batch's tensors share; 0 without any."""
+    sizes = Counter(tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim())
+    return sizes.most_common(1)[0][0] if sizes else 0
+
+
+def elements(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch))
+
+
+def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
+    size = rows(batch)
+    part = map_tensors(lambda tensor: tensor[chosen] if tensor.dim() and len(tensor) == size else tensor, batch)
+    if isinstance(batch, Mapping):
+        for key, value in batch.items():  # such as the texts beside a batch of audio
+            if isinstance(value, list) and len(value) == size and not any(True for _ in tensors_in(value)):
+                part[key] = value[chosen] if isinstance(chosen, slice) else [value[row] for row in chosen]
+    return part
+
+
+def split(batch: Any, parts: int) -> list[Any]:
+    """Equal parts. Rows left over, as in an epoch's last batch, are dropped."""
+    if parts == 1:
+        return [batch]
+    size = rows(batch) // parts
+    return [take_rows(batch, slice(part * size, (part + 1) * size)) for part in range(parts)]
+
+
+def shares(recipe: Recipe, parts: list[Any]) -> list[float]:
+    """How much of the whole batch's loss each part is."""
+    weights = [recipe.weight(part) or 0.0 for part in parts] if len(parts) > 1 else [1.0]
+    total = sum(weights)
+    return [weight / total if total else 1 / len(parts) for weight in weights]
+
+
+def require_divisible(batch: Any, spec: Spec) -> None:
+    parts = spec.world_size * spec.train.accumulate
+    if parts > 1 and (rows(batch) % parts or not rows(batch)):
+        raise InputError(
+            f"{spec.recipe}: a batch of {rows(batch)} rows does not divide among world_size={spec.world_size} "
+            f"ranks and train.accumulate={spec.train.accumulate} micro-batches. Use a multiple of {parts}."
+        )
+
+
+class BatchStream:
+    """Cycles the recipe's batches. They draw from random streams of their own, apart from the model's."""
+
+    def __init__(self, recipe: Recipe, spec: Spec) -> None:
+        self._recipe, self._spec = recipe, spec
+        with randomness.preserved():
+            randomness.seed_host(spec.seed + _DATA_SEED_OFFSET)
+            self._random = randomness.capture()
+        self._source = self._reordered() if spec.replica else self._skipped()
+        self._ahead: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._ahead.pop() if self._ahead else self._draw()
+        if batch is _END:
+            raise StopIteration
+        return batch
+
+    def exhausted(self) -> bool:
+        """Whether `train.epochs` has just run out."""
+        if self._spec.train.epochs is not None and not self._ahead:
+            self._ahead.append(self._draw())
+        return bool(self._ahead) and self._ahead[0] is _END
+
+    def _draw(self) -> Any:
+        with randomness.preserved():
+            randomness.restore(self._random)
+            batch = next(self._source, _END)
+            self._random = randomness.capture()
+        return batch
+
+    def _cycled(self) -> Iterator[Any]:
+        parts, epoch = self._spec.world_size * self._spec.train.accumulate, 0
+        while epoch != self._spec.train.epochs:
+            count = 0
+            for count, batch in enumerate(self._recipe.batches(), 1):
+                if epoch == 0 and count == 1:
+                    require_divisible(batch, self._spec)
+                if parts == 1 or rows(batch) >= parts:
+                    yield batch
+            if not count:
+                again = " when called again. Return a new iterator on each call" if epoch else ""
+                raise InputError(f"{self._recipe.name}: batches() gave nothing{again}.")
+            epoch += 1
+
+    def _skipped(self) -> Iterator[Any]:
+        for index, batch in enumerate(self._cycled()):
+            if index >= (self._spec.data.get("skip") or 0):
+                yield batch
+
+    def _reordered(self) -> Iterator[Any]:
+        """Shuffles only within comparison windows, so that each still holds the twin's batches."""
+        steps = self._spec.train.step_limit or DEFAULT_STEPS
+        window, order, source = comparison_window(steps), random.Random(self._spec.replica), self._skipped()
+        size = steps % window or window
+        while group := [batch for _, batch in zip(range(size), source, strict=False)]:
+            order.shuffle(group)
+            yield from group
+            size = window

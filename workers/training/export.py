@@ -1,0 +1,43 @@
+"""Writes a finished trial's weights in fp32, whole, in a form that needs nothing of ours to load."""
+
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from ..diagnosis.moment import StateWatch
+from ..diagnosis.replay import Replayer
+from .core import Trainer
+
+
+@torch.no_grad()
+def export_weights(trainer: Trainer, states: StateWatch, replayer: Replayer, folder: Path) -> None:
+    """Every rank must call this. Master weights are written where there are any."""
+    parallel = trainer.parallel
+    plain = dict(replayer.model.named_parameters()) if trainer.ranks.first else {}
+    for name, parameter in parallel.parameters.items():
+        whole = parallel.collect(name, trainer.updated.get(name, parameter).detach())
+        if name in plain and whole is not None:
+            plain[name].data = whole.to("cpu", torch.float32 if whole.is_floating_point() else whole.dtype)
+    if not trainer.ranks.first:
+        return
+    for name, module in replayer.model.named_modules():
+        for key, buffer in states.modules[name]._buffers.items():
+            if buffer is not None:
+                module._buffers[key] = buffer.cpu().float() if buffer.is_floating_point() else buffer.cpu()
+    partial = folder / "weights.partial"
+    for stale in (partial, folder / "weights"):
+        shutil.rmtree(stale, ignore_errors=True)
+    _write(replayer.model, partial)
+    partial.rename(folder / "weights")
+
+
+def _write(model: nn.Module, folder: Path) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(folder)  # type: ignore[operator]
+    else:
+        folder.mkdir(parents=True)
+        state = {key: value.clone().contiguous() for key, value in model.state_dict().items()}
+        safetensors.torch.save_file(state, folder / "model.safetensors")

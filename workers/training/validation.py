@@ -1,0 +1,41 @@
+"""The held-out loss and the task's own metrics, in the trial's precision."""
+
+from collections import defaultdict
+from itertools import islice
+from math import exp
+
+import torch
+
+from .. import randomness
+from . import batches
+from .core import Trainer
+
+
+def validate(trainer: Trainer) -> dict[str, float]:
+    """Every rank must call this. Ranks split each batch; one too small for that is done by all."""
+    recipe, ranks, model = trainer.recipe, trainer.ranks, trainer.model
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with randomness.preserved(ranks.device), torch.no_grad():
+        randomness.seed_all(trainer.spec.seed, ranks.device)
+        for batch in islice(recipe.validation() or (), trainer.spec.train.validate_batches):
+            divides = batches.rows(batch) % ranks.size == 0
+            part = batches.split(batch, ranks.size)[ranks.rank] if divides else batch
+            weight = recipe.weight(part)
+            weight = max(batches.rows(part), 1) if weight is None else weight
+            with trainer.policy.autocast():
+                loss = recipe.loss(model, trainer.policy.place(part)).item()
+                metrics = recipe.evaluate(model, trainer.policy.place(part))
+            for name, pair in {"loss": (loss * weight if weight else 0.0, weight), **metrics}.items():
+                for index, value in enumerate(pair):
+                    totals[name][index] += float(value) / (1 if divides else ranks.size)
+    for module, training in modes.items():
+        module.training = training
+    trainer.parallel.after_validation()
+    results = {}
+    for name, pair in totals.items():
+        total, count = ranks.total(torch.tensor(pair, dtype=torch.float64)).tolist()
+        mean = total / count if count else float("nan")
+        results[name.removeprefix("log_")] = exp(min(mean, 700)) if name.startswith("log_") else mean
+    return results

@@ -1,0 +1,222 @@
+"""Trains one trial step by step, with its probes, and stops at the first fault that cannot heal."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import randomness, serial
+from .diagnosis import exceptions, optimizer_faults
+from .diagnosis.failures import Failures
+from .diagnosis.moment import StateWatch
+from .diagnosis.replay import Replayer
+from .probes import peak, updates
+from .probes.ranges import Ranges
+from .probes.second_pass import SecondPass
+from .probes.summary import describe, finish
+from .records import Fault, Measurements, Series, Step
+from .training import batches
+from .training.checkpoints import Checkpoints
+from .training.core import Trainer
+from .training.validation import validate
+
+Report = Callable[[dict[str, Any]], None]
+
+UPDATE_PROBE_EVERY = 16
+_SKIPS_LOOKED_INTO = 3
+
+
+class Trial:
+    def __init__(self, trainer: Trainer, measured: Measurements, folder: Path | None, report: Report) -> None:
+        self.trainer, self.measured, self._report = trainer, measured, report
+        self._train = trainer.spec.train
+        self.stream = batches.BatchStream(trainer.recipe, trainer.spec)
+        self._checkpoints = Checkpoints(trainer, folder) if folder and self._train.checkpoint_every else None
+        progress = self._checkpoints.resume() if self._checkpoints else None
+        if progress:
+            vars(measured).update(vars(serial.parse(Measurements, progress["measured"])))
+            measured.resumed_at = len(measured.losses)
+            for _ in islice(self.stream, measured.resumed_at):
+                pass
+        self._started = time.monotonic() - (progress["seconds"] if progress else 0.0)
+        self._skips_looked_into = progress["skips"] if progress else 0
+        self._meter = peak.PeakMeter(trainer, measured.memory, progress["largest_batch"] if progress else -1)
+        self.states, self.replayer = StateWatch(trainer), Replayer(trainer)
+        self._ranges = Ranges(trainer, measured)
+        self._second_pass = SecondPass(trainer, self.states, self.replayer, measured)
+        self._failures = Failures(trainer, self.states, self.replayer, measured)
+        self._probing = not trainer.spec.replica
+        self._first: tuple[Any, randomness.State] | None = None
+
+    def run(self, until: int | None = None) -> None:
+        """`until` stops before that step, leaving the trial as the step would find it."""
+        trainer, measured = self.trainer, self.measured
+        describe(trainer, measured)
+        if self._train.validate_every and not measured.losses:
+            self._validate(0)
+        for step in count(len(measured.losses)):
+            if step == until:
+                return
+            batch = next(self.stream)
+            last = self._is_last(step)
+            try:
+                measured.fault = self._step(step, batch, last)
+            except Exception as error:
+                self._raised(error, step, batch)
+                return  # the other ranks may be waiting in a collective, so nothing more is shared
+            if measured.fault is not None:
+                measured.status = "failed"
+                break
+            if (every := self._train.validate_every) and ((step + 1) % every == 0 or last):
+                self._validate(step + 1)
+            if last:
+                break
+            if self._checkpoints and (step + 1) % (self._train.checkpoint_every or 1) == 0:
+                self._save(self._checkpoints, step + 1)
+        if self._checkpoints:
+            self._checkpoints.wait()
+            if self._checkpoints.failure:
+                measured.warn(self._checkpoints.failure)
+        self._ranges.keep_least_headroom()
+        measured.memory = peak.largest(trainer.ranks.gather(self._meter.memory))
+        finish(trainer, measured, self._first)
+
+    def _is_last(self, step: int) -> bool:
+        train = self._train
+        if step + 1 == train.step_limit or self.stream.exhausted():
+            return True
+        if train.min_lr is not None and self.trainer.updates >= train.warmup_steps and self.trainer.lr <= train.min_lr:
+            return True
+        limit = train.max_seconds
+        return limit is not None and self.trainer.ranks.any(time.monotonic() - self._started >= limit)
+
+    def _step(self, step: int, batch: Any, last: bool) -> Fault | None:
+        trainer, measured = self.trainer, self.measured
+        if trainer.ranks.size > 1:  # a draw that depends on the data must not part the ranks' LayerDrop for good
+            randomness.restore(trainer.ranks.from_first(randomness.capture()))
+        self.states.before_step()
+        if step == 0:
+            self._first, measured.batch_size = (batch, randomness.capture(trainer.ranks.device)), batches.rows(batch)
+        second_pass = self._second_pass.due(step, last)
+        sampled = self._probing and (last or step % max(4, step // 50) == 0)
+        trainer.recomputation.active = second_pass
+        self._meter.begin(batch, self._probing)
+        scale, lr = trainer.scaler.scale, trainer.lr
+
+        seconds: list[float] = []
+        with self._timed(seconds), self._meter.during("backward"):
+            loss = trainer.backward(batch, lambda: self._watching(sampled))
+            loss_value, grad_norm = trainer.agree(loss, trainer.unscale())
+        if sampled:
+            self._record_ranges(step, batch)
+        applied = math.isfinite(loss_value) and math.isfinite(grad_norm)
+        if applied:
+            if second_pass:
+                self._second_pass.look(step, batch)
+            fault = self._update(step, grad_norm, last, seconds)
+        elif math.isfinite(loss_value) and trainer.scaler.enabled:
+            fault = self._skipped(step, batch, last)
+        else:
+            fault = self._failures.nonfinite(step, batch, "backward" if math.isfinite(loss_value) else "forward")
+        trainer.scaler.update(overflowed=not applied)
+        self._meter.end(applied)
+        trainer.zero_grad()
+        record = Step(loss_value, grad_norm, scale, lr, applied, math.nan if self._meter.counting else sum(seconds))
+        measured.add(record)
+        self._report({"step": step, **vars(record)})
+        return fault
+
+    def _update(self, step: int, grad_norm: float, last: bool, seconds: list[float]) -> Fault | None:
+        trainer = self.trainer
+        probed = self._probing and (last or trainer.updates % UPDATE_PROBE_EVERY == 0)
+        if probed:
+            self._ranges.record_gradients()
+        before = updates.copy_weights(trainer) if probed else {}
+        with self._timed(seconds), self._meter.during("update", leaving_out=list(before.values())):
+            trainer.update(grad_norm)
+        if probed:
+            self.measured.update_checks.append(updates.check_update(trainer, before, step))
+        # fp32 weights rarely break in the update, so they are not worth a wait for the device at each step.
+        if probed or trainer.policy.weights is torch.float16:
+            tensors = [*trainer.parallel.parameters.values(), *(optimizer_faults.state_of(trainer) if probed else ())]
+            if trainer.ranks.any(not optimizer_faults.all_finite(tensors)):
+                return next(filter(None, trainer.ranks.gather(optimizer_faults.replay_update(trainer, step))), None)
+        return None
+
+    def _skipped(self, step: int, batch: Any, last: bool) -> Fault | None:
+        """Skipping is the scaler's job. It is a fault where even the lowest scale would not have helped."""
+        trainer, floor = self.trainer, self._train.min_loss_scale
+        if trainer.scaler.scale / 2 < floor:
+            fault = self._failures.nonfinite(step, batch, "backward")
+            return fault and _noting(fault, f"The loss scale collapsed to {trainer.scaler.scale:.2g}.")
+        hopeless = not trainer.updates and (last or trainer.scaler.scale <= 1)
+        if not (trainer.updates or hopeless) or self._skips_looked_into >= _SKIPS_LOOKED_INTO:
+            return None
+        self._skips_looked_into += 1
+        fault = self._failures.nonfinite(step, batch, "backward", loss_scale=floor)
+        fault = fault and _noting(fault, "No loss scale helps, so the scale collapses.")
+        self.measured.skip_fault = self.measured.skip_fault or fault
+        return fault if hopeless else None
+
+    def _raised(self, error: Exception, step: int, batch: Any) -> None:
+        measured = self.measured
+        measured.traceback = "".join(traceback.format_exception(error))
+        self.trainer.zero_grad()
+        measured.fault = self._failures.raised(error, step, batch)
+        if measured.fault is None:
+            raise error
+        measured.status = "failed"
+        measured.memory = self._meter.memory if self._meter.memory.peak_bytes else None
+        if self.trainer.ranks.device.type == "cpu" and exceptions.is_cpu_limit(error):
+            measured.status, measured.fault = "skipped", None
+            measured.reason = f"Only a GPU can tell, as the CPU lacks a kernel. {exceptions.summary(error)}"
+
+    @contextmanager
+    def _watching(self, sampled: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._meter.forward())
+            if sampled and not self._train.compile:
+                stack.enter_context(self._ranges.forward())
+            yield
+
+    def _record_ranges(self, step: int, batch: Any) -> None:
+        if self._train.compile:  # hooks would be compiled in, so an uncompiled replay stands in, less often
+            if step % 16:
+                return
+            if moment := self.states.moment(step, batch):
+                self.replayer.run(moment, self.trainer.policy, self._ranges)
+        self._ranges.record_activations(step)
+
+    @contextmanager
+    def _timed(self, seconds: list[float]) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.trainer.ranks.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+
+    def _validate(self, steps_done: int) -> None:
+        results = validate(self.trainer)
+        for name, value in results.items():
+            self.measured.validation.setdefault(name, Series()).add(steps_done, value)
+        self._report({"validation": results, "steps_done": steps_done})
+
+    def _save(self, checkpoints: Checkpoints, steps_done: int) -> None:
+        self.measured.memory = self._meter.memory
+        progress = {
+            "measured": serial.plain(self.measured),
+            "seconds": time.monotonic() - self._started,
+            "skips": self._skips_looked_into,
+            "largest_batch": self._meter.largest_batch,
+        }
+        checkpoints.save(steps_done, progress)
+
+
+def _noting(fault: Fault, note: str) -> Fault:
+    return Fault(**vars(fault) | {"message": f"{fault.message} {note}"})

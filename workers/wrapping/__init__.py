@@ -1,0 +1,1 @@
+"""Checkpointing, offloading and sharding, applied from outside a model."""

@@ -1,0 +1,105 @@
+"""Activation checkpointing for one block, with its buffers updated once and its recomputation watched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..probes.memory import off_device
+from ..probes.recomputation import RecomputationWatch
+from ..spec import Wrap
+from ..tensors import map_tensors, tensors_in
+
+Buffers = list[tuple[dict[str, Any], str, Tensor]]
+
+
+def add_checkpointing(block: nn.Module, wrap: Wrap, device: torch.device, watch: RecomputationWatch) -> None:
+    """Replaces a method of this one instance, so the block keeps its place, name and class."""
+    # FSDP gathers parameters in hooks, which run inside _call_impl and outside forward.
+    method = "_call_impl" if wrap.order == "outside" else "forward"
+    plain = getattr(block, method)
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return plain(*args, **kwargs)
+        # Only positional tensors are saved through hooks, and so can be offloaded.
+        tensors = list(tensors_in((args, kwargs)))
+        call = _Call(block, plain, map_tensors(lambda _: _HOLE, (args, kwargs)), device, watch)
+        if wrap.backend == "fairscale":
+            from .fairscale_backend import checkpoint_call
+
+            with _host_storage(device) if wrap.offload_activations and device.type == "cpu" else nullcontext():
+                return checkpoint_call(block, call, tensors, wrap.offload_activations)
+        with _host_storage(device) if wrap.offload_activations else nullcontext():
+            return checkpoint(call, *tensors, use_reentrant=False, early_stop=not watch.active)
+
+    setattr(block, method, checkpointed)
+
+
+_HOLE = torch.empty(0, device="meta")
+
+
+class _Call:
+    """One call of a block. Run again, it sees the autocast state and buffers of its first run."""
+
+    def __init__(
+        self, block: nn.Module, plain: Callable[..., Any], shape: Any, device: torch.device, watch: RecomputationWatch
+    ) -> None:
+        self.block, self.plain, self.shape, self.watch = block, plain, shape, watch
+        # fairscale restores only whether CUDA's autocast was on, not its dtype.
+        kind = device.type
+        self.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self.buffers: Buffers | None = None
+        self.outputs: list[tuple[nn.Module, Tensor]] = []
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+        args, kwargs = map_tensors(lambda _: next(given), self.shape)
+        if self.buffers is None:
+            with off_device():
+                self.buffers = [(table, name, value.clone()) for table, name, value in _buffers(self.block)]
+            with self.watch.recording(self.block, self.outputs):
+                output = self.watch.saw(self.block, self.plain(*args, **kwargs), self.outputs)
+            self.watch.note_updated(self.block, self.buffers)
+            return output
+        again: list[tuple[nn.Module, Tensor]] = []
+        with _swapped(self.buffers), torch.autocast(*self.autocast), self.watch.recording(self.block, again):
+            output = self.watch.saw(self.block, self.plain(*args, **kwargs), again)
+        self.watch.compare(self.outputs, again)
+        return output
+
+
+def _buffers(block: nn.Module) -> Buffers:
+    return [
+        (module._buffers, name, value)
+        for module in block.modules()
+        for name, value in module._buffers.items()
+        if value is not None
+    ]
+
+
+@contextmanager
+def _swapped(earlier: Buffers) -> Iterator[None]:
+    current = [(table, name, table[name]) for table, name, _ in earlier]
+    with off_device():
+        for table, name, value in earlier:
+            table[name] = value.clone()
+    try:
+        yield
+    finally:
+        for table, name, value in current:
+            table[name] = value
+
+
+def _host_storage(device: torch.device) -> AbstractContextManager[None]:
+    if device.type == "cuda":
+        return torch.autograd.graph.save_on_cpu(pin_memory=True)
+
+    def to_host(tensor: Tensor) -> Tensor:
+        with off_device():
+            return tensor.detach().clone()
+
+    return torch.autograd.graph.saved_tensors_hooks(to_host, Tensor.clone)

@@ -1,0 +1,105 @@
+"""Which modules are checkpointed and which become FSDP units. Decides only; wraps nothing."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..precision.islands import contains, is_container
+from ..records import CannotRun
+from ..spec import Wrap
+
+_NO_BLOCKS = "the model has no ModuleList and the recipe names none in blocks()"
+
+
+@dataclass(frozen=True)
+class Layout:
+    blocks: list[str]
+    checkpointed: list[str]
+    units: list[str]  # innermost first; the root, always a unit under FSDP, is left out
+    warnings: list[str]
+
+
+def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
+    names = {module: name for name, module in model.named_modules()}
+    if any(block not in names for block in blocks):
+        raise ValueError("blocks() returned a module that is not part of the model")
+    found = [names[block] for block in blocks]
+    if wrap.checkpoint and not found:
+        raise CannotRun(f"There is no block to checkpoint: {_NO_BLOCKS}.")
+    checkpointed = found[:: wrap.checkpoint] if wrap.checkpoint else []
+    if wrap.shard != "fsdp":
+        return Layout(found, checkpointed, [], [])
+
+    def size(name: str) -> int:
+        return sum(parameter.numel() for parameter in model.get_submodule(name).parameters())
+
+    wanted = []
+    if wrap.policy != "root":
+        least = wrap.min_params if wrap.policy == "size" else 0
+        wanted = [name for name in found if name in checkpointed or size(name) >= least]
+        wanted += [name for name in _stacks(model, found) if size(name) >= least]
+    entangled = _entangled(model)
+    units = [name for name in dict.fromkeys(wanted) if name and size(name) and name not in entangled]
+    units += [name for name in _other_dtypes(model, entangled) if name not in units]
+    warnings = []
+    if wrap.policy != "root" and not set(units) & set(found):
+        why = "each shares its parameters" if wanted else f"none has wrap.min_params={wrap.min_params:,} parameters"
+        warnings.append(f"wrap.policy={wrap.policy} matches no block: {why if found else _NO_BLOCKS}.")
+    return Layout(found, checkpointed, sorted(units, key=lambda name: -name.count(".")), warnings)
+
+
+def _stacks(model: nn.Module, blocks: list[str]) -> list[str]:
+    """The modules that each run a list of blocks, such as an encoder and a decoder, if there are several."""
+    stacks = []
+    for name in blocks:
+        parent = name.rpartition(".")[0]
+        while parent and is_container(model.get_submodule(parent)):
+            parent = parent.rpartition(".")[0]
+        stacks.append(parent)
+    return [name for name in dict.fromkeys(stacks) if name] if len(set(stacks)) > 1 else []
+
+
+def _entangled(model: nn.Module) -> set[str]:
+    """A tied or shared parameter must stay in one unit, so a module that holds half a tie cannot be one."""
+    owners = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owners[parameter].append(name.rpartition(".")[0])
+    return {
+        name
+        for name, module in model.named_modules()
+        if not all(contains(name, owner) for parameter in module.parameters() for owner in owners[parameter])
+    }
+
+
+def _other_dtypes(model: nn.Module, entangled: set[str]) -> list[str]:
+    """A unit holds one dtype, so fp32 modules among 16-bit weights become units of their own."""
+    if len({parameter.dtype for parameter in model.parameters()}) == 1:
+        return []
+    found: list[str] = []
+    for name, module in model.named_modules():
+        wide = [parameter.element_size() > 2 for parameter in module.parameters()]
+        if wide and all(wide) and not is_container(module) and not any(contains(o, name) for o in found):
+            if name in entangled:
+                raise CannotRun(f"FSDP holds one dtype in a unit, but {name} is fp32 and tied to another module.")
+            found.append(name)
+    return found
+
+
+def draw(model: nn.Module, layout: Layout, wrap: Wrap) -> list[str]:
+    """The wrapped modules as an indented tree, with the outermost wrapper named first."""
+    recompute = "checkpoint+offload" if wrap.offload_activations else "checkpoint"
+    shown = {*layout.units, *layout.checkpointed}
+    lines = []
+    for name, module in model.named_modules():
+        if name and name not in shown:
+            continue
+        wrappers = ["FSDP"] * (name in layout.units) + [recompute] * (name in layout.checkpointed)
+        wrappers = wrappers[::-1] if wrap.order == "outside" else wrappers
+        if not name and wrap.shard != "none":
+            wrappers.insert(0, wrap.shard.upper())
+        depth = sum(contains(outer, name) for outer in shown) if name else 0
+        count = sum(parameter.numel() for parameter in module.parameters())
+        label = f"[{' > '.join(wrappers)}] " if wrappers else ""
+        lines.append(f"{'  ' * depth}{name or type(model).__name__} {label}{count:,} parameters")
+    return lines + layout.warnings
