@@ -25,7 +25,10 @@ def main(arguments: list[str]) -> int:
         print(f"{arguments[0]} is not a trial's spec: {error!r}", file=sys.stderr)
         return 2
     if spec.world_size != int(os.environ.get("WORLD_SIZE", 1)):
-        print(f"Start it with torchrun --nproc-per-node {spec.world_size} -m orchestrator.workers", file=sys.stderr)
+        print(
+            f"Start it with torchrun --nproc-per-node {spec.world_size} -m orchestrator.workers",
+            file=sys.stderr,
+        )
         return 2
     # torchrun's own store has MASTER_PORT.
     port = int(os.environ.get("MASTER_PORT", 0)) + 1

@@ -45,7 +45,11 @@ class _WeightlessMode(TorchDispatchMode):
         if not any(isinstance(tensor, FakeTensor) for tensor in given):
             size = args[0] if args and isinstance(args[0], list | tuple) and not given else ()
             floating = (kwargs.get("dtype") or torch.float32).is_floating_point
-            if floating and all(isinstance(n, int) for n in size) and torch.Size(size).numel() > _REAL_ELEMENTS:
+            if (
+                floating
+                and all(isinstance(n, int) for n in size)
+                and torch.Size(size).numel() > _REAL_ELEMENTS
+            ):
                 with self.fake_mode:
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -83,8 +87,12 @@ def predict(job: Job) -> Prediction:
             raise
         source = exceptions.raised_at(error, {}, "").source
         needs_values = any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutput"))
-        why = "it needs the values of its weights or activations" if needs_values else exceptions.summary(error)
-        return Prediction(reason=f"The model cannot be traced without running it{f' ({source})' * bool(source)}: {why}")
+        why = (
+            "it needs the values of its weights or activations" if needs_values else exceptions.summary(error)
+        )
+        return Prediction(
+            reason=f"The model cannot be traced without running it{f' ({source})' * bool(source)}: {why}"
+        )
 
 
 @contextmanager
@@ -111,7 +119,9 @@ def _predict(spec: Spec, usable_bytes: int | None) -> Prediction:
         replace_parameters(model, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype))
     parallelism = {"none": Unsharded, "ddp": Replicated}.get(spec.wrap.shard) or assembly.sharding(spec.wrap)
     with _WeightlessMode(fake_mode):
-        trainer = assembly.assemble(spec, recipe, model, Ranks(torch.device("cpu"), 0, spec.world_size), parallelism)
+        trainer = assembly.assemble(
+            spec, recipe, model, Ranks(torch.device("cpu"), 0, spec.world_size), parallelism
+        )
         memory, size = _trace(trainer, batch), batches.rows(batch)
         if usable_bytes is None or not size:
             return Prediction(memory, size or None)
@@ -154,8 +164,12 @@ def _largest_batch(trainer: Trainer, batch: Any, memory: Memory, usable_bytes: i
         if too_many - fits <= max(1, fits // 100):
             return fits * unit
         # Memory is close to linear in the batch, so a line through the last two points lands near.
-        (one, first), (other, second) = list(peaks.items())[-2:] if len(peaks) > 1 else ((0, 0), *peaks.items())
+        (one, first), (other, second) = (
+            list(peaks.items())[-2:] if len(peaks) > 1 else ((0, 0), *peaks.items())
+        )
         slope = (second - first) / (other - one)
         guess = other + (usable_bytes - second) / slope if slope > 0 else other * 16 if fits else 1
-        units = max(fits + max(1, fits // 100), min(int(guess), too_many - 1, max(64 * fits, 1) if fits else too_many))
+        units = max(
+            fits + max(1, fits // 100), min(int(guess), too_many - 1, max(64 * fits, 1) if fits else too_many)
+        )
         peaks[units] = peak(units)

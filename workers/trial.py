@@ -91,18 +91,27 @@ class Trial:
         train = self._train
         if step + 1 == train.step_limit or self.stream.exhausted():
             return True
-        if train.min_lr is not None and self.trainer.updates >= train.warmup_steps and self.trainer.lr <= train.min_lr:
+        if (
+            train.min_lr is not None
+            and self.trainer.updates >= train.warmup_steps
+            and self.trainer.lr <= train.min_lr
+        ):
             return True
         limit = train.max_seconds
         return limit is not None and self.trainer.ranks.any(time.monotonic() - self._started >= limit)
 
     def _step(self, step: int, batch: Any, last: bool) -> Fault | None:
         trainer, measured = self.trainer, self.measured
-        if trainer.ranks.size > 1:  # a draw that depends on the data must not part the ranks' LayerDrop for good
+        if (
+            trainer.ranks.size > 1
+        ):  # a draw that depends on the data must not part the ranks' LayerDrop for good
             randomness.restore(trainer.ranks.from_first(randomness.capture()))
         self.states.before_step()
         if step == 0:
-            self._first, measured.batch_size = (batch, randomness.capture(trainer.ranks.device)), batches.rows(batch)
+            self._first, measured.batch_size = (
+                (batch, randomness.capture(trainer.ranks.device)),
+                batches.rows(batch),
+            )
         second_pass = self._second_pass.due(step, last)
         sampled = self._probing and (last or step % max(4, step // 50) == 0)
         trainer.recomputation.active = second_pass
@@ -123,11 +132,15 @@ class Trial:
         elif math.isfinite(loss_value) and trainer.scaler.enabled:
             fault = self._skipped(step, batch, last)
         else:
-            fault = self._failures.nonfinite(step, batch, "backward" if math.isfinite(loss_value) else "forward")
+            fault = self._failures.nonfinite(
+                step, batch, "backward" if math.isfinite(loss_value) else "forward"
+            )
         trainer.scaler.update(overflowed=not applied)
         self._meter.end(applied)
         trainer.zero_grad()
-        record = Step(loss_value, grad_norm, scale, lr, applied, math.nan if self._meter.counting else sum(seconds))
+        record = Step(
+            loss_value, grad_norm, scale, lr, applied, math.nan if self._meter.counting else sum(seconds)
+        )
         measured.add(record)
         self._report({"step": step, **vars(record)})
         return fault
@@ -144,9 +157,14 @@ class Trial:
             self.measured.update_checks.append(updates.check_update(trainer, before, step))
         # fp32 weights rarely break in the update, so they are not worth a wait for the device at each step.
         if probed or trainer.policy.weights is torch.float16:
-            tensors = [*trainer.parallel.parameters.values(), *(optimizer_faults.state_of(trainer) if probed else ())]
+            tensors = [
+                *trainer.parallel.parameters.values(),
+                *(optimizer_faults.state_of(trainer) if probed else ()),
+            ]
             if trainer.ranks.any(not optimizer_faults.all_finite(tensors)):
-                return next(filter(None, trainer.ranks.gather(optimizer_faults.replay_update(trainer, step))), None)
+                return next(
+                    filter(None, trainer.ranks.gather(optimizer_faults.replay_update(trainer, step))), None
+                )
         return None
 
     def _skipped(self, step: int, batch: Any, last: bool) -> Fault | None:

@@ -13,7 +13,9 @@ from .replay import Replayer
 
 
 class Failures:
-    def __init__(self, trainer: Trainer, states: StateWatch, replayer: Replayer, measured: Measurements) -> None:
+    def __init__(
+        self, trainer: Trainer, states: StateWatch, replayer: Replayer, measured: Measurements
+    ) -> None:
         self._trainer, self._states, self._replayer, self._measured = trainer, states, replayer, measured
 
     def nonfinite(self, step: int, batch: Any, phase: str, loss_scale: float | None = None) -> Fault | None:
@@ -27,7 +29,9 @@ class Failures:
         return self._trainer.ranks.from_first(fault)
 
     def _locate(self, moment: Moment) -> Fault | None:
-        damaged = next((name for name, weights in moment.weights.items() if not weights.isfinite().all()), None)
+        damaged = next(
+            (name for name, weights in moment.weights.items() if not weights.isfinite().all()), None
+        )
         if damaged and self._trainer.updates:
             message = f"The update before left {damaged} non-finite."
             return Fault("nonfinite", "", "step", "optimizer", moment.step - 1, "", message)
@@ -54,7 +58,15 @@ class Failures:
         """None where the recipe or the machinery is at fault, and not the set-up. Needs no other rank."""
         trainer, kind = self._trainer, exceptions.kind_of(error)
         site = exceptions.raised_at(error, trainer.names, trainer.phase)
-        plain = Fault(kind or "unsupported_op", site.module, "", site.phase, step, site.source, exceptions.summary(error))
+        plain = Fault(
+            kind or "unsupported_op",
+            site.module,
+            "",
+            site.phase,
+            step,
+            site.source,
+            exceptions.summary(error),
+        )
         if kind == "out_of_memory":
             return plain
         reduced = trainer.spec.precision != "fp32"
@@ -76,5 +88,7 @@ class Failures:
         # What neither replay repeats may be chance, as a lost file is. Only torch's own complaint is the wrap's.
         if wrapped and isinstance(error, RuntimeError | AssertionError) and exceptions.raised_by_torch(error):
             wrap_kind = "recompute_mismatch" if trainer.spec.wrap.shard == "none" else "shard_mismatch"
-            return replace(plain, kind=wrap_kind, message=f"The step runs unwrapped, but not so. {plain.message}")
+            return replace(
+                plain, kind=wrap_kind, message=f"The step runs unwrapped, but not so. {plain.message}"
+            )
         return None

@@ -33,7 +33,9 @@ def _from_origin(origin: Origin, moment: Moment, trace: Trace, consequence: str 
     subject = f"The gradient of {origin.site.op}" if origin.site.phase == "backward" else origin.site.op
     scaled = origin.site.phase == "backward" and moment.loss_scale != 1
     scale = f", at a loss scale of {moment.loss_scale:g}" if scaled else ""
-    return _finding(origin.kind, origin.site, f"{subject} {origin.message}{scale}.{consequence}", moment, trace)
+    return _finding(
+        origin.kind, origin.site, f"{subject} {origin.message}{scale}.{consequence}", moment, trace
+    )
 
 
 def loud_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding | None:
@@ -56,7 +58,9 @@ def _given_nonfinite(moment: Moment, trace: Trace) -> Finding:
     if call and call.dtype is torch.float16:
         message = "An input, weight or buffer was infinite before any op ran; fp16 ends at 65,504."
         return _finding("overflow", site, message, moment, trace)
-    return _finding("nonfinite", site, "An input, weight or constant was not finite to begin with.", moment, trace)
+    return _finding(
+        "nonfinite", site, "An input, weight or constant was not finite to begin with.", moment, trace
+    )
 
 
 def _raised(error: Exception, replayer: Replayer, moment: Moment, trace: Trace) -> Finding:
@@ -90,7 +94,9 @@ def _raised(error: Exception, replayer: Replayer, moment: Moment, trace: Trace) 
 def _first_in_fp32(trace: Trace, site: Site) -> Site | None:
     found, index = None, site.call
     while index >= 0:
-        index = next((made for made, dtype in trace.calls[index].inputs if made >= 0 and dtype is torch.float32), -1)
+        index = next(
+            (made for made, dtype in trace.calls[index].inputs if made >= 0 and dtype is torch.float32), -1
+        )
         found = trace.calls[index].site if index >= 0 else found
     return found
 
@@ -102,7 +108,9 @@ def silent_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding 
         return None
     expected = {call.key: call.values for call in twin.calls if call.values is not None}
     errors = [
-        relative_error(call.values, expected[call.key]) if call.values is not None and call.key in expected else 0.0
+        relative_error(call.values, expected[call.key])
+        if call.values is not None and call.key in expected
+        else 0.0
         for call in trace.calls
     ]
     tolerance = policy.mode.format.output_tolerance

@@ -107,9 +107,15 @@ class StateWatch:
         if self._changing is None and hasattr(self, "_before"):
             now, then = read_state(self.modules, device), self._before
             earlier = then.buffers | then.attributes
-            changed = {key[0] for key, value in (now.buffers | now.attributes).items() if not _same(value, earlier.get(key))}
+            changed = {
+                key[0]
+                for key, value in (now.buffers | now.attributes).items()
+                if not _same(value, earlier.get(key))
+            }
             self._changing = {name: self.modules[name] for name in changed}
-        self._before: LocalState = read_state(self.modules if self._changing is None else self._changing, device)
+        self._before: LocalState = read_state(
+            self.modules if self._changing is None else self._changing, device
+        )
 
     def local_state(self) -> LocalState:
         now, then = read_state(self.modules, self._trainer.ranks.device), self._before

@@ -26,7 +26,9 @@ def _optimizer_site(kernel: str) -> Site:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
-    while frame.f_back and (frame.f_code.co_name == "__torch_dispatch__" or "torch/_" in frame.f_code.co_filename):
+    while frame.f_back and (
+        frame.f_code.co_name == "__torch_dispatch__" or "torch/_" in frame.f_code.co_filename
+    ):
         frame = frame.f_back
     return Site("", kernel.strip("_"), f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}", "optimizer")
 
@@ -53,6 +55,10 @@ def replay_update(trainer: Trainer, step: int) -> Fault | None:
     origin = tracker.origins[0]
     message = f"{name}'s {origin.site.op} {origin.message}."
     eps = trainer.optimizer.param_groups[0].get("eps")
-    if origin.kind == "nonfinite" and isinstance(eps, float) and not torch.tensor(eps, dtype=trainer.policy.weights):
+    if (
+        origin.kind == "nonfinite"
+        and isinstance(eps, float)
+        and not torch.tensor(eps, dtype=trainer.policy.weights)
+    ):
         message += f" Its eps of {eps:g} rounds to zero in {trainer.policy.mode.format.label}."
     return Fault(origin.kind, "", origin.site.op, "optimizer", step, origin.site.source, message)

@@ -89,7 +89,9 @@ class OriginTracker(TorchDispatchMode):
         """The same output in fp64, where range is no concern."""
         if torch.Tag.nondeterministic_seeded in func.tags:
             return None
-        args, kwargs = map_tensors(lambda t: t.to(torch.float64, copy=True) if t.is_floating_point() else t, inputs)
+        args, kwargs = map_tensors(
+            lambda t: t.to(torch.float64, copy=True) if t.is_floating_point() else t, inputs
+        )
         if kwargs.get("dtype") in (*HALF, torch.float32):
             kwargs["dtype"] = torch.float64
         try:
@@ -117,11 +119,15 @@ class OriginTracker(TorchDispatchMode):
         if given_nan or (given_inf and not made_nan):
             return None
         message = f"made {'NaN' if made_nan else 'inf'} from {'infinite' if given_inf else 'finite'} values"
-        if any((t == 0).any() for t in given) and ("div" in name or name in ("rsqrt", "reciprocal", "log", "pow")):
+        if any((t == 0).any() for t in given) and (
+            "div" in name or name in ("rsqrt", "reciprocal", "log", "pow")
+        ):
             message += ", some of them exactly zero"
         return self._note(self.origins, name, "nonfinite", message)
 
-    def _check_underflow(self, func: Any, inputs: Any, index: int, output: Tensor, read: list[Tensor]) -> None:
+    def _check_underflow(
+        self, func: Any, inputs: Any, index: int, output: Tensor, read: list[Tensor]
+    ) -> None:
         if output.dtype is not torch.float16 or not read or (output == 0).float().mean() < _MOSTLY:
             return
         exact = self._exact(func, inputs, index)

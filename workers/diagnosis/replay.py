@@ -66,7 +66,9 @@ class Replayer:
         self._built_buffers = read_state(dict(model.named_modules()), trainer.ranks.device).buffers
         return model
 
-    def run(self, moment: Moment, policy: Policy, observer: Observer | None = None, split: bool = True) -> Outcome:
+    def run(
+        self, moment: Moment, policy: Policy, observer: Observer | None = None, split: bool = True
+    ) -> Outcome:
         """Each rank's micro-batches in turn, with that rank's random state; or else the batch in one piece."""
         outcome, model, observer = Outcome(), self.model, observer or Observer()
         scale = moment.loss_scale if policy.mode.scale_loss else 1.0
@@ -100,7 +102,14 @@ class Replayer:
                 parameter.data = self._built[name]
 
     def _passes(
-        self, moment: Moment, policy: Policy, observer: Observer, split: bool, scale: float, outcome: Outcome, undo: ExitStack
+        self,
+        moment: Moment,
+        policy: Policy,
+        observer: Observer,
+        split: bool,
+        scale: float,
+        outcome: Outcome,
+        undo: ExitStack,
     ) -> None:
         recipe, model, modules = self._trainer.recipe, self.model, dict(self.model.named_modules())
         states = moment.ranks if split else moment.ranks[:1]
@@ -160,4 +169,6 @@ def squared_differences(actual: dict[str, Tensor], expected: dict[str, Tensor]) 
 
 
 def norm(gradients: dict[str, Tensor]) -> float:
-    return sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in gradients.values()) ** 0.5
+    return (
+        sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in gradients.values()) ** 0.5
+    )

@@ -80,7 +80,11 @@ class _Search:
             if not candidates:
                 return None
             # The first that moves the fault on; failing that the likeliest, as some faults need two.
-            moved = (c for c in candidates if (after := self._trouble(_with(chosen, c))) is None or _place(after) not in seen)
+            moved = (
+                c
+                for c in candidates
+                if (after := self._trouble(_with(chosen, c))) is None or _place(after) not in seen
+            )
             chosen = _with(chosen, next(moved, candidates[0]))
         return None
 
@@ -109,7 +113,9 @@ class _Search:
         return chosen
 
     def _merged(self, chosen: list[str]) -> list[str]:
-        parents = {p for a, b in combinations(chosen, 2) for p in _parents(a) if contains(p, b) and self._allowed(p)}
+        parents = {
+            p for a, b in combinations(chosen, 2) for p in _parents(a) if contains(p, b) and self._allowed(p)
+        }
         for parent in sorted(parents, key=lambda name: (self._size([name]), name)):
             inside = [name for name in chosen if contains(parent, name)]
             cheap = self._size([parent]) <= _MERGE_GROWTH * self._size(inside)

@@ -57,7 +57,9 @@ class _FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needed = ctx.saved_tensors[:4], ctx.needs_input_grad[3:]
         with off_device(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            leaves = [x.detach().requires_grad_() if need else x for x, need in zip(inputs, needed, strict=True)]
+            leaves = [
+                x.detach().requires_grad_() if need else x for x, need in zip(inputs, needed, strict=True)
+            ]
             # Inside a checkpointed block this little graph must not go through its hooks.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
                 output = _attend([_widen(tensor) for tensor in leaves], *ctx.how)

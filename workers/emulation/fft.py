@@ -35,7 +35,9 @@ def _in_fp32(name: str) -> Callable[..., Tensor]:
         named |= dict(zip(named, args, strict=False)) | kwargs
         sizes = _signal_sizes(name, named, signal, result)
         if any(size & (size - 1) for size in sizes):
-            raise NotImplementedError(f"cuFFT only supports sizes that are powers of two in fp16, not {sizes}")
+            raise NotImplementedError(
+                f"cuFFT only supports sizes that are powers of two in fp16, not {sizes}"
+            )
         return result.to(_NARROWER[result.dtype])
 
     return kernel

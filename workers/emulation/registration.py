@@ -12,7 +12,9 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), variant or "default")
 
 
-def replace(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str, **how: Any) -> None:
+def replace(
+    library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str, **how: Any
+) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden, which is the point
         library.impl(name, kernel, key, **how)

@@ -81,7 +81,9 @@ class Equivalence:
                     "so no single process can repeat it. Switch dropout off to check it."
                 )
                 return None, None
-            self._warn_of_split(whole_error > tolerance >= error and not whole.drew_random_numbers, whole_error)
+            self._warn_of_split(
+                whole_error > tolerance >= error and not whole.drew_random_numbers, whole_error
+            )
         if error > tolerance:
             differences = squared_differences(gradients, unwrapped.gradients)
             name = max(differences, key=differences.__getitem__)
@@ -95,7 +97,9 @@ class Equivalence:
 
     def _warn_of_split(self, differs: bool, error: float) -> None:
         names = self._trainer.names
-        norms = [name for module, name in names.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        norms = [
+            name for module, name in names.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        ]
         if norms:
             self._measured.warn(
                 f"BatchNorm ({norms[0]}) normalises over each rank's part of the batch, so the losses differ "
@@ -114,7 +118,9 @@ class Equivalence:
             if actual is None or actual.is_sparse or (unwrapped.looked_for_ranks and len(moment.ranks) > 1):
                 continue
             if relative_error(actual.double(), expected.double()) > self._tolerance:
-                return self._fault(name, "forward", moment, f"Its buffer {key} differs from the unwrapped model's.")
+                return self._fault(
+                    name, "forward", moment, f"Its buffer {key} differs from the unwrapped model's."
+                )
         return None
 
     def _drifted_buffers(self, moment: Moment, unwrapped: Outcome) -> Fault | None:
@@ -129,7 +135,9 @@ class Equivalence:
         if not apart:
             return None
         shared = {key: first[key] for key in apart}
-        states = [LocalState(state.random, state.buffers | shared, state.attributes) for state in moment.ranks]
+        states = [
+            LocalState(state.random, state.buffers | shared, state.attributes) for state in moment.ranks
+        ]
         together = self._replayer.run(replace(moment, ranks=states), self._trainer.policy)
         name, key = apart[0]
         if together.sound and gradient_error(unwrapped.gradients, together.gradients) > self._tolerance:

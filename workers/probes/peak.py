@@ -41,7 +41,9 @@ class PeakMeter:
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
             yield
-            self._peaks[phase] = torch.cuda.max_memory_allocated() - size_in_bytes([t for t in leaving_out if t.is_cuda])
+            self._peaks[phase] = torch.cuda.max_memory_allocated() - size_in_bytes(
+                [t for t in leaving_out if t.is_cuda]
+            )
         elif self._counter is None or (phase == "update" and self._offloaded):
             yield
         else:

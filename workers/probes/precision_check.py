@@ -31,7 +31,9 @@ class ModuleOutputs(Observer):
 
         with ExitStack() as hooks:
             for name, module in model.named_modules():
-                hooks.enter_context(module.register_forward_hook(lambda _, __, out, name=name: keep(name, out)))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
+                )
             yield
 
 
@@ -52,7 +54,10 @@ def compare_with_fp32(
         return Comparison(GradientCheck(moment.step), None, own)
     error = gradient_error(own.gradients, fp32.gradients, least_norm)
     output_error = max(
-        (relative_error(outputs.samples.get(name, value), value) for name, value in fp32_outputs.samples.items()),
+        (
+            relative_error(outputs.samples.get(name, value), value)
+            for name, value in fp32_outputs.samples.items()
+        ),
         default=0.0,
     )
     underflow, flushed = _flushed(own.gradients, fp32.gradients, least_gradient)
@@ -67,11 +72,15 @@ def compare_with_fp32(
         worst = max(differences, key=differences.__getitem__).rpartition(".")[0]
         message = "No single op explains it; this module's gradient is furthest from fp32."
         finding = Finding(Fault("drift", worst, "", "backward", moment.step, "", message), [worst])
-    check = GradientCheck(moment.step, error, output_error, underflow, flushed, finding.fault if finding else None)
+    check = GradientCheck(
+        moment.step, error, output_error, underflow, flushed, finding.fault if finding else None
+    )
     return Comparison(check, finding, own)
 
 
-def _flushed(own: dict[str, Tensor], fp32: dict[str, Tensor], least_gradient: float) -> tuple[float, str | None]:
+def _flushed(
+    own: dict[str, Tensor], fp32: dict[str, Tensor], least_gradient: float
+) -> tuple[float, str | None]:
     """The share of gradient elements lost, and the last module that lost most of one that matters."""
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
     for name, exact in fp32.items():

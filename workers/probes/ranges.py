@@ -37,7 +37,9 @@ class _Logits(TorchFunctionMode):
                     patches.enter_context(patch.object(F, inner.__name__, watched))
                 return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in ("scaled_dot_product_attention", "softmax", "cross_entropy", "log_softmax") and floats_in(args[:1]):
+        if name in ("scaled_dot_product_attention", "softmax", "cross_entropy", "log_softmax") and floats_in(
+            args[:1]
+        ):
             with torch.no_grad(), off_device(), torch.autocast(args[0].device.type, enabled=False):
                 self._look(name, args, kwargs)
         return func(*args, **kwargs)
@@ -72,7 +74,9 @@ class Ranges(Observer):
         names = self._trainer.names if model is None else {m: name for name, m in model.named_modules()}
         with ExitStack() as hooks:
             for module, name in names.items():
-                hooks.enter_context(module.register_forward_hook(lambda m, _, out, name=name: self._see(name, m, out)))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, _, out, name=name: self._see(name, m, out))
+                )
             with self._logits:
                 yield
 
@@ -107,7 +111,10 @@ class Ranges(Observer):
             if value is not None:
                 series.add(step, value)
         # Of a module's outputs, the one nearest its own format's limit.
-        nearest = {name: (dtype, peaks[name, dtype]) for name, dtype in sorted(peaks, key=lambda k: _filled(k, peaks))}
+        nearest = {
+            name: (dtype, peaks[name, dtype])
+            for name, dtype in sorted(peaks, key=lambda k: _filled(k, peaks))
+        }
         for name in dict.fromkeys(name for name, _ in peaks):
             dtype, value = nearest[name]
             known = self._layers.get(name, Layer(name, dtype))
@@ -122,7 +129,9 @@ class Ranges(Observer):
         mine = {}
         if gradients:
             values = list(gradients.values())
-            norms = torch.stack([n.cpu() for n in torch._foreach_norm(values, 2, dtype=torch.float32)]).tolist()
+            norms = torch.stack(
+                [n.cpu() for n in torch._foreach_norm(values, 2, dtype=torch.float32)]
+            ).tolist()
             largest = torch.stack([n.float().cpu() for n in torch._foreach_norm(values, torch.inf)]).tolist()
             mine = {name: (norms[i], largest[i], values[i].numel()) for i, name in enumerate(gradients)}
         totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
@@ -132,7 +141,9 @@ class Ranges(Observer):
                 total[:] = total[0] + norm**2, max(total[1], most), total[2] + count
         for name, (squares, most, count) in totals.items():
             known = self._layers.get(name, Layer(name, self._trainer.policy.mode.compute))
-            self._layers[name] = Layer(name, known.dtype, known.activation_max, most, (squares / count) ** 0.5)
+            self._layers[name] = Layer(
+                name, known.dtype, known.activation_max, most, (squares / count) ** 0.5
+            )
         self._measured.layers = list(self._layers.values())
 
     def keep_least_headroom(self) -> None:
@@ -142,7 +153,9 @@ class Ranges(Observer):
         def filled(name: str) -> float:
             return series[name].values[-1] / FORMATS[self._layers[name].dtype].largest
 
-        self._measured.activation_peaks = {n: series[n] for n in sorted(series, key=filled, reverse=True)[:FOLLOWED]}
+        self._measured.activation_peaks = {
+            n: series[n] for n in sorted(series, key=filled, reverse=True)[:FOLLOWED]
+        }
 
 
 def _filled(key: tuple[str, str], peaks: dict[tuple[str, str], float]) -> float:

@@ -27,7 +27,9 @@ class RecomputationWatch:
         with ExitStack() as hooks:
             for module in block.modules() if self.active and self._look_inside else ():
                 if module is not block and module in self._names:
-                    hooks.enter_context(module.register_forward_hook(lambda m, _, out: self.saw(m, out, outputs)))
+                    hooks.enter_context(
+                        module.register_forward_hook(lambda m, _, out: self.saw(m, out, outputs))
+                    )
             yield
 
     def saw(self, module: nn.Module, output: Any, outputs: Outputs) -> Any:

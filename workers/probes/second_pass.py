@@ -15,7 +15,9 @@ EVERY = 50
 
 
 class SecondPass:
-    def __init__(self, trainer: Trainer, states: StateWatch, replayer: Replayer, measured: Measurements) -> None:
+    def __init__(
+        self, trainer: Trainer, states: StateWatch, replayer: Replayer, measured: Measurements
+    ) -> None:
         self._trainer, self._states, self._replayer, self._measured = trainer, states, replayer, measured
         spec = trainer.spec
         self._reduced = spec.precision != "fp32"
@@ -28,7 +30,9 @@ class SecondPass:
             return False
         if not checks or step // EVERY > checks[-1].step // EVERY:
             return True
-        return last and step - checks[-1].step >= (10 if len(checks) > 1 or self._trainer.ranks.size == 1 else 1)
+        return last and step - checks[-1].step >= (
+            10 if len(checks) > 1 or self._trainer.ranks.size == 1 else 1
+        )
 
     def look(self, step: int, batch: Any) -> None:
         """Every rank must call this."""
@@ -41,16 +45,22 @@ class SecondPass:
         if moment is not None:
             least = least_norm(measured)
             if self._reduced:
-                comparison = compare_with_fp32(self._replayer, moment, trainer.policy, least, least_gradient(measured))
+                comparison = compare_with_fp32(
+                    self._replayer, moment, trainer.policy, least, least_gradient(measured)
+                )
                 check, unwrapped = comparison.check, comparison.own
                 if check.error is None:
-                    measured.warn("A step could not be compared with fp32: unwrapped, it fails or does not fit.")
+                    measured.warn(
+                        "A step could not be compared with fp32: unwrapped, it fails or does not fit."
+                    )
             else:
                 unwrapped = self._replayer.run(moment, trainer.policy)
             if self._wrapped:
                 checker = equivalence.Equivalence(trainer, self._replayer, measured)
                 error, fault = checker.check(moment, gradients, unwrapped, least)
-                check = replace(check, wrap_error=error, wrap_fault=next(filter(None, [*faults, fault]), None))
+                check = replace(
+                    check, wrap_error=error, wrap_fault=next(filter(None, [*faults, fault]), None)
+                )
         if updated := trainer.recomputation.updated:
             measured.warn(
                 f"{updated[0]} updates running statistics inside a checkpointed block. They are updated once "
@@ -60,7 +70,9 @@ class SecondPass:
 
 
 def least_norm(measured: Measurements) -> float:
-    first = next((norm for norm, applied in zip(measured.grad_norms, measured.applied, strict=True) if applied), 0)
+    first = next(
+        (norm for norm, applied in zip(measured.grad_norms, measured.applied, strict=True) if applied), 0
+    )
     return 0.1 * first
 
 

@@ -26,7 +26,11 @@ def finish(trainer: Trainer, measured: Measurements, first: tuple[Any, randomnes
     """Every rank must call this."""
     measured.dtypes["optimizer"] = _dtypes(state_of(trainer))
     losses = measured.losses
-    if first and measured.status == "finished" and statistics.median(losses[-comparison_window(len(losses)) :]) > losses[0]:
+    if (
+        first
+        and measured.status == "finished"
+        and statistics.median(losses[-comparison_window(len(losses)) :]) > losses[0]
+    ):
         # Later batches may just be harder. Only the same batch can show that the model got worse.
         batch, state = first
         buffers = {buffer: buffer.clone() for buffer in trainer.model.buffers()}

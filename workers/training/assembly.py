@@ -81,7 +81,9 @@ def _try_skeleton(recipe: Recipe) -> nn.Module | None:
         model = build_skeleton(recipe).train()
     except Exception:
         return None
-    others = [value for module in model.modules() for value in (*module._buffers.values(), *vars(module).values())]
+    others = [
+        value for module in model.modules() for value in (*module._buffers.values(), *vars(module).values())
+    ]
     return None if any(isinstance(value, Tensor) and value.is_meta for value in others) else model
 
 
@@ -143,10 +145,14 @@ def assemble(
         if parameter.requires_grad and parallel.updates(name):
             needs_master = policy.mode.master_weights and parameter.dtype is policy.weights
             updated[name] = parameter.detach().float().requires_grad_() if needs_master else parameter
-    optimizer = optimizers.rebind(optimizer, {p: updated[name] for p, name in name_of.items() if name in updated})
+    optimizer = optimizers.rebind(
+        optimizer, {p: updated[name] for p, name in name_of.items() if name in updated}
+    )
     scaler = LossScaler(policy.mode.scale_loss, spec.train.loss_scale, spec.train.loss_scale_window)
     rates = [float(group["lr"]) for group in optimizer.param_groups]
-    trainer = Trainer(spec, recipe, ranks, policy, model, names, parallel, optimizer, updated, scaler, watch, rates)
+    trainer = Trainer(
+        spec, recipe, ranks, policy, model, names, parallel, optimizer, updated, scaler, watch, rates
+    )
     if start is not None:
         _continue_from(start, trainer, [name for name in order if name])
     return trainer

@@ -27,7 +27,9 @@ def elements(batch: Any) -> int:
 
 def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
     size = rows(batch)
-    part = map_tensors(lambda tensor: tensor[chosen] if tensor.dim() and len(tensor) == size else tensor, batch)
+    part = map_tensors(
+        lambda tensor: tensor[chosen] if tensor.dim() and len(tensor) == size else tensor, batch
+    )
     if isinstance(batch, Mapping):
         for key, value in batch.items():  # such as the texts beside a batch of audio
             if isinstance(value, list) and len(value) == size and not any(True for _ in tensors_in(value)):

@@ -54,13 +54,17 @@ class Checkpoints:
             "parameters": trainer.parallel.parameters,
             "masters": {n: t for n, t in trainer.updated.items() if t is not trainer.parallel.parameters[n]},
             "optimizer": {name: trainer.optimizer.state.get(t, {}) for name, t in trainer.updated.items()},
-            "groups": [{k: v for k, v in group.items() if k != "params"} for group in trainer.optimizer.param_groups],
+            "groups": [
+                {k: v for k, v in group.items() if k != "params"} for group in trainer.optimizer.param_groups
+            ],
             "local": vars(read_state(self._modules, trainer.ranks.device)),
             "counters": (trainer.updates, trainer.scaler.scale, trainer.scaler.clean_steps),
             "progress": progress,
         }
         copied = map_tensors(lambda tensor: local(tensor.detach()).to("cpu", copy=True), state)
-        self._writing = self._writer.submit(self._write, step, copied, self._stored()[:-1] if everyone_has_it else [])
+        self._writing = self._writer.submit(
+            self._write, step, copied, self._stored()[:-1] if everyone_has_it else []
+        )
 
     def _write(self, step: int, state: dict[str, Any], outdated: list[int]) -> None:
         partial = self._path(step).with_suffix(".partial")
@@ -104,7 +108,9 @@ class Checkpoints:
             target = trainer.updated[name]
             if saved:
                 trainer.optimizer.state[target] = {
-                    key: _laid_out_like(target, value) if isinstance(value, Tensor) and key != "step" else value
+                    key: _laid_out_like(target, value)
+                    if isinstance(value, Tensor) and key != "step"
+                    else value
                     for key, value in saved.items()
                 }
         for group, saved in zip(trainer.optimizer.param_groups, state["groups"], strict=True):

@@ -36,7 +36,9 @@ def read_start(path: str) -> Start:
         optimizer, scaler = (
             _read(place / name) if (place / name).exists() else None for name in ("optimizer.pt", "scaler.pt")
         )
-        return Start(path, {key: value for file in files for key, value in _read(file).items()}, optimizer, scaler)
+        return Start(
+            path, {key: value for file in files for key, value in _read(file).items()}, optimizer, scaler
+        )
     stored = _read(place)
     weights = _first(stored, _WEIGHT_KEYS) or stored
     weights = {key: value for key, value in weights.items() if isinstance(value, Tensor)}
@@ -74,7 +76,9 @@ def load_weights(model: nn.Module, start: Start) -> None:
     given = _without_wrappers(start.weights, set(own))
     loaded = {id(own[key]) for key in given if key in own}  # safetensors stores a tied weight once
     problems = {
-        "missing": [key for key, value in own.items() if isinstance(value, Tensor) and id(value) not in loaded],
+        "missing": [
+            key for key, value in own.items() if isinstance(value, Tensor) and id(value) not in loaded
+        ],
         "unexpected": [key for key in given if key not in own],
         "of another shape": [key for key in given if key in own and given[key].shape != own[key].shape],
     }

@@ -31,7 +31,9 @@ def add_checkpointing(block: nn.Module, wrap: Wrap, device: torch.device, watch:
         if wrap.backend == "fairscale":
             from .fairscale_backend import checkpoint_call
 
-            with _host_storage(device) if wrap.offload_activations and device.type == "cpu" else nullcontext():
+            with (
+                _host_storage(device) if wrap.offload_activations and device.type == "cpu" else nullcontext()
+            ):
                 return checkpoint_call(block, call, tensors, wrap.offload_activations)
         with _host_storage(device) if wrap.offload_activations else nullcontext():
             return checkpoint(call, *tensors, use_reentrant=False, early_stop=not watch.active)
@@ -46,7 +48,12 @@ class _Call:
     """One call of a block. Run again, it sees the autocast state and buffers of its first run."""
 
     def __init__(
-        self, block: nn.Module, plain: Callable[..., Any], shape: Any, device: torch.device, watch: RecomputationWatch
+        self,
+        block: nn.Module,
+        plain: Callable[..., Any],
+        shape: Any,
+        device: torch.device,
+        watch: RecomputationWatch,
     ) -> None:
         self.block, self.plain, self.shape, self.watch = block, plain, shape, watch
         # fairscale restores only whether CUDA's autocast was on, not its dtype.

@@ -60,9 +60,15 @@ class OptimizerSharded(Unsharded):
 
     def spread(self) -> None:
         trained = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
-        by_dtype = [[p for p in trained if p.dtype is dtype] for dtype in dict.fromkeys(p.dtype for p in trained)]
-        self._shards = [OSS([{"params": group}], _NoOptimizer) for group in by_dtype]  # a bucket has one dtype
-        self._owner = {parameter: rank for shard in self._shards for parameter, rank in shard._param_to_rank.items()}
+        by_dtype = [
+            [p for p in trained if p.dtype is dtype] for dtype in dict.fromkeys(p.dtype for p in trained)
+        ]
+        self._shards = [
+            OSS([{"params": group}], _NoOptimizer) for group in by_dtype
+        ]  # a bucket has one dtype
+        self._owner = {
+            parameter: rank for shard in self._shards for parameter, rank in shard._param_to_rank.items()
+        }
         logging.getLogger().setLevel(logging.ERROR)  # it warns of unused parameters at every step
         # With buckets, a parameter that LayerDrop left unused would get a zero gradient and so an update.
         self._ddp = ShardedDataParallel(

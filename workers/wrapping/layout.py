@@ -44,7 +44,11 @@ def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
     units += [name for name in _other_dtypes(model, entangled) if name not in units]
     warnings = []
     if wrap.policy != "root" and not set(units) & set(found):
-        why = "each shares its parameters" if wanted else f"none has wrap.min_params={wrap.min_params:,} parameters"
+        why = (
+            "each shares its parameters"
+            if wanted
+            else f"none has wrap.min_params={wrap.min_params:,} parameters"
+        )
         warnings.append(f"wrap.policy={wrap.policy} matches no block: {why if found else _NO_BLOCKS}.")
     return Layout(found, checkpointed, sorted(units, key=lambda name: -name.count(".")), warnings)
 
@@ -81,7 +85,9 @@ def _other_dtypes(model: nn.Module, entangled: set[str]) -> list[str]:
         wide = [parameter.element_size() > 2 for parameter in module.parameters()]
         if wide and all(wide) and not is_container(module) and not any(contains(o, name) for o in found):
             if name in entangled:
-                raise CannotRun(f"FSDP holds one dtype in a unit, but {name} is fp32 and tied to another module.")
+                raise CannotRun(
+                    f"FSDP holds one dtype in a unit, but {name} is fp32 and tied to another module."
+                )
             found.append(name)
     return found
 
