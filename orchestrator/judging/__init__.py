@@ -1,0 +1,1 @@
+"""Verdicts, metrics and recommendations: pure functions of what the workers measured."""

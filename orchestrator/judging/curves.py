@@ -1,0 +1,95 @@
+"""What one loss curve says by itself, and beside its fp32 twin's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from ..workers.records import Measurements
+from ..workers.spec import comparison_window
+
+FLOOR_SHARE = (
+    0.01  # of the twin's final loss plus its progress: a gap this small is never held against a trial
+)
+NOISE_MULTIPLE = 3
+
+
+def final_loss(losses: Sequence[float]) -> float:
+    return fmean(losses[-comparison_window(len(losses)) :]) if losses else math.nan
+
+
+def divergence(measured: Measurements) -> str | None:
+    """How a run that stayed finite got worse, if it did."""
+    losses = measured.losses
+    if len(losses) < 2:
+        return None
+    window, first = comparison_window(len(losses)), losses[0]
+    levels = [median(losses[start : start + window]) for start in range(0, len(losses) - window + 1, window)]
+    last = median(losses[-window:])
+    # Later batches may just be harder, so the first batch, tried again at the end, has to agree.
+    again = last if measured.first_batch_again is None else measured.first_batch_again
+    worse = min(last, again) if math.isfinite(again) else last
+    exploded = max(levels) > first + 2 * abs(first)
+    if worse > first + (0 if exploded else 0.5 * abs(first)):
+        return f"the loss rose from {first:.4g} to {last:.4g}"
+    best = min(levels)
+    if last > first and first - best > 0.5 * abs(first) and worse > best + 0.75 * (first - best):
+        return f"the loss fell to {best:.4g}, and then rose to {last:.4g}"
+    return None
+
+
+@dataclass(frozen=True)
+class Gap:
+    """By how much a trial's final loss is above its twin's."""
+
+    value: float
+    floor: float
+    noise: float | None  # root mean square of the same gap between fp32 runs
+    progress: float  # how far the twin's loss fell
+
+    @property
+    def tolerance(self) -> float:
+        return max(self.floor, NOISE_MULTIPLE * (self.noise or 0.0))
+
+
+def gap(measured: Measurements, twin: Measurements, replicas: Sequence[Measurements]) -> Gap | None:
+    steps = min(len(measured.losses), len(twin.losses))
+    if not steps:
+        return None
+    losses, expected = measured.losses[:steps], twin.losses[:steps]
+    value = final_loss(losses) - final_loss(expected)
+    # A skipped step leaves a trial one update behind on the same batches, or level on other batches.
+    # Neither view is fair alone, so the trial is worse only if it is so in both.
+    updated = [loss for loss, applied in zip(losses, measured.applied, strict=False) if applied]
+    if updated and len(updated) < steps:
+        level = final_loss(updated) - final_loss(expected[: len(updated)])
+        value = median([value, level, 0.0])
+    progress = max(0.0, expected[0] - final_loss(expected))
+    others = [
+        final_loss(run.losses[:steps]) - final_loss(expected) for run in replicas if run.status == "finished"
+    ]
+    noise = math.sqrt(fmean(other**2 for other in others)) if others else None
+    return Gap(value, FLOOR_SHARE * (abs(final_loss(expected)) + progress), noise, progress)
+
+
+def spike_score(
+    values: Sequence[float], history: int = 128, least: int = 16, deviations: float = 6
+) -> float | None:
+    """OLMo's rule, from the 16th step on. A non-finite value is a spike. None for a shorter run."""
+    if len(values) <= least:
+        return None
+    spikes, total, squares = 0, 0.0, 0.0
+    recent: list[float] = []
+    for index, value in enumerate(values):
+        if not math.isfinite(value):
+            spikes += index >= least
+            continue
+        if index >= least and recent:
+            count = min(len(recent), history)
+            mean = total / count
+            spread = math.sqrt(max(squares / count - mean * mean, (1e-6 * mean) ** 2))
+            spikes += value > mean + deviations * spread
+        recent.append(value)
+        leaving = recent[-history - 1] if len(recent) > history else 0.0
+        total, squares = total + value - leaving, squares + value * value - leaving * leaving
+    return spikes / (len(values) - least)

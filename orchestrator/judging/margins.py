@@ -1,0 +1,44 @@
+"""Warnings: what has not broken in the steps that ran, but may in a longer run."""
+
+from collections.abc import Iterator
+
+from ..workers.records import Measurements
+from . import trends
+from .metrics import Metrics
+from .verdicts import Judgement
+
+_LOW_HEADROOM = 2
+_LOGIT_HARM, _LOGIT_DIVERGENCE = 1e3, 1e4  # Wortsman et al. 2023
+_LOG_Z_DRIFT = 30
+_SPIKY = 0.05
+
+
+def warnings_for(measured: Measurements, judgement: Judgement, metrics: Metrics) -> list[str]:
+    return [
+        *measured.warnings,
+        *(_ahead(measured, judgement, metrics) if measured.status == "finished" else ()),
+    ]
+
+
+def _ahead(measured: Measurements, judgement: Judgement, metrics: Metrics) -> Iterator[str]:
+    if (room := metrics["headroom"]) and room < _LOW_HEADROOM:
+        yield f"{metrics['headroom_module'] or 'The output'} is within {room:.2f}x of its format's limit."
+    if step := metrics["overflow_step"]:
+        module = metrics["overflow_module"] or "The output"
+        yield f"{module} grows steadily, and at this rate overflows at about step {step:,} (predicted)."
+    if (logit := metrics["attention_logit"]) and logit > _LOGIT_HARM:
+        yield f"Attention logits reach {logit:,.0f}. Published runs got worse near 1e3 and diverged above 1e4."
+    elif step := trends.crossing_step(measured.attention_logits, _LOGIT_DIVERGENCE):
+        yield f"Attention logits grow steadily, and pass 1e4 at about step {step:,} (predicted)."
+    log_z = measured.output_log_z.values
+    if log_z and abs(log_z[-1]) > abs(log_z[0]) + _LOG_Z_DRIFT:
+        yield f"The output's log Z drifted from {log_z[0]:.3g} to {log_z[-1]:.3g}. A z-loss would hold it."
+    if (ratio := metrics["gradient_rms_over_eps"]) and ratio < 1:
+        yield f"Most modules' gradient RMS is below Adam's eps of {measured.adam_eps:g}, which damps their updates."
+    if (scale := metrics["loss_scale"]) and scale < 1:
+        yield f"The loss scale fell to {scale:.2g}, so small gradients are being lost."
+    if (spikes := metrics["spike_score"]) and spikes > _SPIKY:
+        yield f"The loss spiked on {spikes:.0%} of the steps."
+    gap = judgement.gap
+    if gap and judgement.verdict == "stable" and -gap.value > max(gap.tolerance, 20 * gap.floor):
+        yield f"Its loss ends {-gap.value:.3g} below its twin's, so the two runs are not alike. Run more seeds."

@@ -1,0 +1,67 @@
+"""When a quantity that grows steadily will cross a limit."""
+
+import math
+from dataclasses import dataclass
+from statistics import StatisticsError, linear_regression
+
+from ..workers.records import Series
+
+_POWERS = (1, 2, 3, 4, math.inf)  # the growth laws tried: linear, polynomial and exponential
+_FEWEST_POINTS = 5
+_LEAST_GROWTH = 1.05
+_MOST_SCATTER = 0.12  # of the growth seen, both as logarithms
+# Early growth usually levels off, and the faster a law grows, the less far it can be trusted.
+_REACH_OF_A_LINE, _REACH_OF_A_CURVE = 50, 5  # times the steps run
+
+
+@dataclass(frozen=True)
+class _Law:
+    power: float
+    slope: float
+    intercept: float
+
+    def log_at(self, step: float) -> float:
+        level = self.slope * step + self.intercept
+        return level if self.power == math.inf else self.power * math.log(max(level, 1e-300))
+
+    def step_of(self, value: float) -> float:
+        return (_straightened(value, self.power) - self.intercept) / self.slope
+
+
+def _straightened(value: float, power: float) -> float:
+    return math.log(value) if power == math.inf else value ** (1 / power)
+
+
+def crossing_step(series: Series, limit: float) -> int | None:
+    """None unless the growth is steady, and crosses the limit near enough for the fit to be trusted."""
+    points = [
+        (step, value) for step, value in zip(series.steps, series.values, strict=True) if 0 < value < limit
+    ]
+    points = points[
+        min(len(points) // 3, max(0, len(points) - _FEWEST_POINTS)) :
+    ]  # the start follows other laws
+    if len(points) < _FEWEST_POINTS or points[-1][1] < _LEAST_GROWTH * points[0][1]:
+        return None
+    steps, values = zip(*points, strict=True)
+
+    def scatter(law: _Law) -> float:
+        return math.sqrt(
+            sum((law.log_at(step) - math.log(value)) ** 2 for step, value in points) / len(points)
+        )
+
+    try:
+        laws = [
+            _Law(p, *linear_regression(steps, [_straightened(value, p) for value in values])) for p in _POWERS
+        ]
+    except StatisticsError:
+        return None
+    best = min(map(scatter, laws))
+    law = next(law for law in laws if scatter(law) <= 1.05 * best)  # of equals, the slowest
+    if law.slope <= 0 or scatter(law) > _MOST_SCATTER * (law.log_at(steps[-1]) - law.log_at(steps[0])):
+        return None
+    step = max(law.step_of(limit), steps[-1] + 1)
+    return (
+        round(step)
+        if step <= (_REACH_OF_A_LINE if law.power == 1 else _REACH_OF_A_CURVE) * steps[-1]
+        else None
+    )

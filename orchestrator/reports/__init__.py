@@ -1,0 +1,1 @@
+"""Views of judged results: terminal, JSON, CSV and HTML."""

@@ -1,0 +1,105 @@
+"""Results as JSON and CSV. docs/results.md describes both."""
+
+import csv
+import io
+from typing import Any
+
+from ..judging.results import Result, Results
+from ..store import FORMAT
+from ..sweep import Trial
+from ..workers import serial
+from ..workers.precision.modes import MODES
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def labels(trial: Trial) -> dict[str, Any]:
+    spec = trial.spec
+    return {
+        "id": trial.id,
+        "recipe": trial.recipe,
+        "precision": spec.precision,
+        "wrap": trial.wrap,
+        "world_size": spec.world_size,
+        "seed": spec.seed,
+        "settings": trial.settings,
+        "device": spec.device,
+        "emulated": spec.device == "cpu",
+    }
+
+
+def record(result: Result) -> dict[str, Any]:
+    measured, mode = result.measured, MODES[result.trial.spec.precision]
+    asked = {
+        "weights": mode.weights,
+        "compute": mode.compute,
+        "optimizer": "float32" if mode.master_weights else mode.weights,
+    }
+    return labels(result.trial) | {
+        "steps": len(measured.losses),
+        "twin": result.trial.twin,
+        "verdict": result.verdict,
+        "reason": result.judgement.reason,
+        "fault": result.judgement.fault,
+        "warnings": result.warnings,
+        "losses": measured.losses,
+        "metrics": result.metrics,
+        "fix": result.fix if result.fix and result.fix.overrides else None,
+        "per_step": {
+            "grad_norm": measured.grad_norms,
+            "loss_scale": measured.loss_scales,
+            "lr": measured.learning_rates,
+            "applied": measured.applied,
+            "seconds": measured.step_seconds,
+        },
+        "validation": measured.validation,
+        "dtypes": {"asked": asked, "used": measured.dtypes},
+        "data_source": measured.data_source,
+        "hardware": measured.hardware,
+    }
+
+
+def as_json(results: Results) -> str:
+    return serial.dumps(
+        {
+            "format": FORMAT,
+            "trials": [record(result) for result in results.finished],
+            "recommended": {recipe: result.trial.id for recipe, result in results.recommended.items()},
+            "unfinished": [trial.id for trial in results.unfinished],
+        }
+    )
+
+
+def flat_row(result: Result) -> dict[str, Any]:
+    """One trial with a plain value in every column."""
+    fault, fix = result.judgement.fault, result.fix
+    row = labels(result.trial)
+    row |= {
+        key: serial.dumps(v) if isinstance(v, list | dict) else v for key, v in row.pop("settings").items()
+    }
+    row |= {"steps": len(result.measured.losses), "twin": result.trial.twin}
+    row |= {"verdict": result.verdict, "reason": result.judgement.reason}
+    for key in ("kind", "module", "op", "phase", "step", "source", "message"):
+        row[f"fault_{key}"] = getattr(fault, key, None)
+    row["warnings"] = " ".join(result.warnings)
+    row["fix_overrides"] = " ".join(fix.overrides) if fix else None
+    row["fix_verified"] = fix.verified if fix else None
+    return row | result.metrics
+
+
+def as_csv(results: Results) -> str:
+    rows = [flat_row(result) for result in results.finished]
+    chosen = {result.trial.id for result in results.recommended.values()}
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*{"id": None} | {key: None for row in rows for key in row}, "recommended"])
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {key: _as_text(value) for key, value in row.items()} | {"recommended": row["id"] in chosen}
+        )
+    return text.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

@@ -1,0 +1,75 @@
+"""The phrases and units that every report shares."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from ..sweep import Trial
+from ..workers.records import Fault
+
+_BARE = re.compile(r"[A-Za-z_/.][\w/.:*@+-]*", re.ASCII)
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
+    unit, name = next(
+        pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (0, "B")) if abs(count) >= pair[0]
+    )
+    value = count / (unit or 1)
+    return f"{value:,.0f} {name}" if abs(value) >= 100 else f"{value:.3g} {name}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def override(key: str, value: Any) -> str:
+    """In Hydra's grammar. A shell still needs `command_line`."""
+    return f"{key}={_written(value)}"
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in ("true", "false", "null"):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def command_line(words: list[str]) -> str:
+    return shlex.join(words)
+
+
+def overrides_of(trial: Trial) -> list[str]:
+    """What picks this set-up out of its sweep, the recipe and the seed apart."""
+    chosen: dict[str, Any] = {"precision": trial.spec.precision, "wrap": trial.wrap}
+    if trial.spec.world_size > 1:
+        chosen["world_size"] = trial.spec.world_size
+    return [override(key, value) for key, value in (chosen | trial.settings).items()]
+
+
+def variant(trial: Trial) -> str:
+    """The trial's place on every axis but recipe, precision and seed; empty for a plain one."""
+    words = [trial.wrap] * (trial.wrap != "none") + [f"x{trial.spec.world_size}"] * (
+        trial.spec.world_size > 1
+    )
+    return " ".join(words + [override(key, value) for key, value in trial.settings.items()])
+
+
+def title(trial: Trial) -> str:
+    seed = f"seed={trial.spec.seed}" if trial.spec.seed else ""
+    return " ".join(filter(None, (trial.recipe, trial.spec.precision, variant(trial), seed)))
+
+
+def place(fault: Fault) -> str:
+    """Such as "overflow in layers.1.down"."""
+    where = fault.module or (
+        "the optimizer" if fault.phase == "optimizer" and fault.kind != "diverged" else ""
+    )
+    return f"{fault.kind} in {where}" if where else fault.kind

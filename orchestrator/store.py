@@ -1,0 +1,149 @@
+"""The sweep folder. Only the driver writes to it, and each file appears whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .recipes.errors import InputError
+from .sweep import Fix, Sweep, Trial
+from .workers import serial
+from .workers.records import Measurements
+
+FORMAT = 1
+_INDEX = "sweep.json"
+_LOCK = ".orchestrate.lock"
+_DAMAGED = (ValueError, KeyError, TypeError, AttributeError)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unsaved: dict[Path, str] = {}  # files that could not be written, and why
+        self._cache: dict[Path, Measurements | None] = {}
+
+    def require_usable(self) -> None:
+        """A new or empty folder, or one of ours."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"--out {self.folder} is a file. Name a folder.")
+        if (self.folder / _LOCK).exists() or not any(self.folder.glob("*")):
+            return
+        try:
+            self.sweep()
+        except InputError:
+            raise InputError(
+                f"--out {self.folder} holds other files and no sweep. Name a new or empty folder."
+            ) from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so a killed sweep leaves none behind."""
+        import fcntl
+
+        self.require_usable()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / _LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.folder}: {error.strerror}.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another sweep is using {self.folder}. Wait for it, or change --out."
+                ) from None
+            except OSError:  # a file system without locks
+                pass
+            yield
+
+    def sweep(self) -> Sweep:
+        path = self.folder / _INDEX
+        try:
+            return serial.parse(Sweep, self._read(path)["sweep"])
+        except OSError:
+            raise InputError(f"{self.folder} is not a sweep folder: it has no readable {_INDEX}.") from None
+        except _DAMAGED:
+            raise InputError(
+                f"{path} is damaged. Run the sweep again with the same --out to rebuild it."
+            ) from None
+
+    def earlier_sweep(self) -> Sweep | None:
+        with suppress(OSError, *_DAMAGED):
+            return serial.parse(Sweep, self._read(self.folder / _INDEX)["sweep"])
+        return None
+
+    def save_sweep(self, sweep: Sweep) -> None:
+        self._write(self.folder / _INDEX, {"sweep": sweep})
+
+    def path(self, trial_id: str, replica: int = 0) -> Path:
+        return self.folder / (f"noise/{trial_id}-{replica}.json" if replica else f"trials/{trial_id}.json")
+
+    def measurements(self, trial_id: str | None, replica: int = 0) -> Measurements | None:
+        """None where the trial has not finished, or its file is damaged."""
+        if trial_id is None:
+            return None
+        path = self.path(trial_id, replica)
+        if path not in self._cache:
+            try:
+                stored = self._read(path)
+                whole = stored["id"] == trial_id and "status" in stored["measured"]
+                self._cache[path] = serial.parse(Measurements, stored["measured"]) if whole else None
+            except (OSError, *_DAMAGED):
+                self._cache[path] = None
+        return self._cache[path]
+
+    def replicas(self, trial_id: str | None) -> list[Measurements]:
+        found: list[Measurements] = []
+        while measured := self.measurements(trial_id, len(found) + 1):
+            found.append(measured)
+        return found
+
+    def save(self, trial: Trial, measured: Measurements) -> None:
+        path = self.path(trial.id, trial.spec.replica)
+        self._cache[path] = measured
+        labels = {"id": trial.id, "recipe": trial.recipe, "wrap": trial.wrap, "settings": trial.settings}
+        self._write(path, labels | {"spec": trial.spec, "measured": measured})
+
+    def fix(self, trial_id: str) -> Fix | None:
+        with suppress(OSError, *_DAMAGED):
+            return serial.parse(Fix, self._read(self.folder / "fixes" / f"{trial_id}.json")["fix"])
+        return None
+
+    def save_fix(self, trial_id: str, fix: Fix) -> None:
+        self._write(self.folder / "fixes" / f"{trial_id}.json", {"fix": fix})
+
+    def save_text(self, name: str, text: str) -> None:
+        """A full disk costs this one file; `unsaved` says which."""
+        path = self.folder / name
+        try:
+            write_atomically(path, text)
+            self.unsaved.pop(path, None)
+        except OSError as error:
+            self.unsaved[path] = error.strerror or str(error)
+
+    def _write(self, path: Path, content: dict[str, Any]) -> None:
+        self.save_text(str(path.relative_to(self.folder)), serial.dumps({"format": FORMAT} | content))
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"{path} has format {stored['format']}, from a newer orchestrate. Upgrade to read it."
+            )
+        return stored

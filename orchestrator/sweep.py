@@ -1,0 +1,78 @@
+"""What a sweep is made of, once its config has been read and its grid expanded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .workers.spec import Spec
+
+
+@dataclass(frozen=True)
+class Trial:
+    spec: Spec
+    recipe: str  # as the user wrote it; the spec holds an absolute path
+    wrap: str  # the preset's name
+    settings: dict[str, Any] = field(default_factory=dict)  # its place on the other axes
+    id: str = ""
+    twin: str | None = None
+    added: bool = False  # not in the grid, but another trial's twin
+    over_budget: str = ""  # why the memory budget rules it out
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: int = 1  # for each rank
+    timeout: float | None = None  # seconds for one trial
+    stall_timeout: float = 900.0  # seconds without a finished step
+    retries: int = 2  # after a lost worker or node
+    accelerator: str | None = None
+    wait: float = 600.0  # seconds for an autoscaling cluster to grow
+
+
+@dataclass(frozen=True)
+class Tracking:
+    mode: str = "disabled"
+    project: str = "orchestrate"
+    entity: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the trials run on. Results from another kind are never mixed in."""
+
+    device: str = "cpu"
+    accelerator: str = ""
+    torch_version: str = ""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    trials: list[Trial]
+    directory: str  # where the command was given, and so where recipes run
+    resources: Resources = field(default_factory=Resources)
+    wandb: Tracking = field(default_factory=Tracking)
+    memory: int | None = None  # the budget of one device, in bytes
+    pip: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)  # of each recipe's source and each input file
+    machine: Machine = field(default_factory=Machine)
+    id: str = ""  # stays the same when the folder is resumed
+    created: str = ""
+
+
+@dataclass(frozen=True)
+class Fix:
+    """What `orchestrate fix` found for one trial. With no overrides, nothing helped."""
+
+    fp32_modules: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    verified: bool = False
+    cast_modules: list[str] = field(default_factory=list)
+    precision: str = ""
+    summary: str = ""
+    fp32_share: float = 0.0  # of the parameters
+    peak_bytes: int | None = None
+    extra_bytes: int | None = None  # over the trial as it was
+    seeds: list[int] = field(default_factory=list)  # on which it trained stably
+    plan: str | None = None  # relative to the sweep folder
+    tried: list[str] = field(default_factory=list)  # remedies that did not help
