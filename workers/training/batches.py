@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...recipes.data.batching import Epochs
 from ...recipes.errors import InputError
 from ...recipes.loader import Recipe
 from .. import randomness
@@ -96,9 +97,12 @@ class BatchStream:
 
     def _cycled(self) -> Iterator[Any]:
         parts, epoch = self._spec.world_size * self._spec.train.accumulate, 0
+        source = None
         while epoch != self._spec.train.epochs:
             count = 0
-            for count, batch in enumerate(self._recipe.batches(), 1):
+            if not isinstance(source, Epochs):  # a new one would repeat the first epoch's order and masks
+                source = self._recipe.batches()
+            for count, batch in enumerate(source, 1):
                 if epoch == 0 and count == 1:
                     require_divisible(batch, self._spec)
                 if parts == 1 or rows(batch) >= parts:
