@@ -131,7 +131,7 @@ def data_source(config: Config) -> str:
 
 
 def prepare(config: Config) -> None:
-    images.pictures(config).check(Picture.check)
+    images.pictures(config).check(lambda picture: picture.check())
     next(iter(batches(config)))
 
 

@@ -12,7 +12,8 @@ from .waveform.task import SMALL, TINY, Architecture
 
 POSITIONS = ("absolute", "relative", "rotary")
 SIZES = {
-    "tiny": TINY | {"conv_depthwise_kernel_size": 7, "max_source_positions": 1024},
+    # A block has two feed-forward modules, so each is half as wide as wav2vec2's.
+    "tiny": TINY | {"intermediate_size": 64, "conv_depthwise_kernel_size": 7, "max_source_positions": 1024},
     "small": SMALL,
     "base": {},
 }

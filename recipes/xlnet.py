@@ -18,7 +18,7 @@ from .errors import InputError
 from .modeling import fields, tokens
 from .modeling.pretrained import Pretrained, tokenizer_for
 
-BATCH_SIZE = 12
+BATCH_SIZE = 8
 SIZES = {
     "tiny": {"d_model": 64, "n_layer": 2, "n_head": 2, "d_inner": 128, "vocab_size": 1000},
     "small": {"d_model": 256, "n_layer": 6, "n_head": 4, "d_inner": 1024, "vocab_size": 8000},

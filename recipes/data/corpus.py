@@ -11,8 +11,10 @@ from typing import Generic, Protocol, TypeVar
 from .. import options
 from ..config import Config
 from ..errors import InputError
+from .files.splits import TRAINING, VALIDATION, existing, split_in
 
 SMALLEST_TO_SPLIT = 20
+EXAMPLES_INSPECTED = 2000
 
 
 class Example(Protocol):
@@ -45,8 +47,8 @@ class Corpus(Generic[E]):
         self, config: Config, read: Callable[[Path], Source[E]], embedded: Callable[[], Source[E]]
     ) -> None:
         path, validation = options.text(config, "data.path"), options.text(config, "data.validation")
-        self._source = read(existing(path)) if path else embedded()
-        self._validation = read(existing(validation)) if validation else None
+        self._source = read(split_in(existing(path), TRAINING)) if path else embedded()
+        self._validation = read(split_in(existing(validation), VALIDATION)) if validation else None
         self._validation_rows = options.count(config, "data.validation_rows", 1000)
         self._held_out_share = 0.0 if validation else options.share(config, "data.held_out", 0.1)
         if self._source.count is not None and self._source.count < SMALLEST_TO_SPLIT:
@@ -74,19 +76,14 @@ class Corpus(Generic[E]):
     def check(self, inspect: Callable[[E], object] = lambda example: None) -> None:
         """Reads every row of a small corpus and some of a large one, so that a bad row stops the sweep."""
         for source in filter(None, (self._source, self._validation)):
-            for example in islice(source.shuffled(Random(0)), source.count or 2000):
-                inspect(example)
+            examples = islice(source.shuffled(Random(0)), source.count or EXAMPLES_INSPECTED)
+            for index, example in enumerate(examples):
+                if index < EXAMPLES_INSPECTED:
+                    inspect(example)
 
     def _is_held_out(self, example: E) -> bool:
         digest = hashlib.blake2b(example.key.encode(errors="replace"), digest_size=4).digest()
         return int.from_bytes(digest) < self._held_out_share * 2**32
-
-
-def existing(name: str) -> Path:
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"{name}: no such file or folder.")
-    return path
 
 
 def _at_least_one(items: Iterator[T], complaint: str) -> Iterator[T]:

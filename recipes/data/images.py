@@ -14,7 +14,8 @@ from .corpus import Corpus, Source, in_memory
 from .embedded import glyphs
 from .files.columns import Column
 from .files.folders import read_tree
-from .files.tables import Row, metadata_in, read_table
+from .files.splits import metadata_in
+from .files.tables import Row, read_table
 
 COLUMNS = (
     Column(
@@ -30,11 +31,7 @@ class Picture:
     key: str
     caption: str
     image: Callable[[], Image.Image]  # in RGB
-    row: Row | None = None
-
-    def check(self) -> None:
-        if self.row and not self.row.file_at("image").is_file():
-            raise self.row.error(f"{self.row.file_at('image')} does not exist.")
+    check: Callable[[], object] = lambda: None  # opens the file without decoding it
 
     def square(self, side: int) -> np.ndarray:
         """The central square, as side x side x 3 bytes."""
@@ -53,8 +50,7 @@ def pictures(config: Config) -> Corpus[Picture]:
 
 
 def _listed(row: Row) -> Picture:
-    key = row.text("image").replace("\\", "/")
-    return Picture(key, row.text("text"), lambda: _open(row.file_at("image"), row.error), row)
+    return _stored(row.text("image").replace("\\", "/"), row.text("text"), row.file_at("image"), row.error)
 
 
 def _class_folders(root: Path) -> Source[Picture]:
@@ -64,23 +60,27 @@ def _class_folders(root: Path) -> Source[Picture]:
     def picture(entry: tuple[Path, str]) -> Picture:
         path = entry[0] / entry[1]
         caption = path.parent.name.replace("_", " ")
-        return Picture(path.relative_to(root).as_posix(), caption, partial(_open, path, InputError))
+        return _stored(path.relative_to(root).as_posix(), caption, path, InputError)
 
     return read_tree(root, images_in, "metadata.jsonl, metadata.csv or class folders with images").map(
         picture
     )
 
 
-def _open(path: Path, error_for: Callable[[str], InputError]) -> Image.Image:
-    try:
-        with Image.open(path) as stored:
-            return _as_rgb(ImageOps.exif_transpose(stored))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        problem = f"cannot be read as an image ({error})" if path.exists() else "does not exist"
-        raise error_for(f"{path} {problem}.") from None
+def _stored(key: str, caption: str, path: Path, error_for: Callable[[str], InputError]) -> Picture:
+    def opened(convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
+        try:
+            with Image.open(path) as image:
+                return convert(image)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            problem = f"cannot be read as an image ({error})" if path.exists() else "does not exist"
+            raise error_for(f"{path} {problem}.") from None
+
+    return Picture(key, caption, partial(opened, _as_rgb), partial(opened, lambda image: image))
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow clips deep greys at 255 where it should scale them.
         values = np.asarray(image, dtype=np.float32)

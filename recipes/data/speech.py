@@ -1,10 +1,12 @@
 """Utterances, from a manifest, a metadata folder or a LibriSpeech tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,8 @@ from .corpus import Corpus, Source, in_memory
 from .embedded import tones
 from .files.columns import Column
 from .files.folders import read_tree
-from .files.tables import Row, metadata_in, read_table, text_file
+from .files.splits import metadata_in
+from .files.tables import Row, read_table, text_file
 
 RATE = 16_000
 AUDIO = Column(
@@ -34,11 +37,7 @@ class Utterance:
     key: str
     label: str  # the transcript or the speaker, whichever was asked for
     waveform: Callable[[int], np.ndarray]  # mono, at the rate given
-    row: Row | None = None
-
-    def check(self) -> None:
-        if self.row and not self.row.file_at("audio").is_file():
-            raise self.row.error(f"{self.row.file_at('audio')} does not exist.")
+    check: Callable[[], None] = lambda: None  # opens the file without decoding it
 
 
 def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
@@ -57,6 +56,10 @@ def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
         return Utterance(str(index), name, partial(tones.waveform, index))
 
     return Corpus(config, read, lambda: in_memory(tones.DESCRIPTION, range(tones.UTTERANCES)).map(generated))
+
+
+def check(corpus: Corpus[Utterance]) -> None:
+    corpus.check(lambda utterance: utterance.check())
 
 
 def sample_labels(corpus: Corpus[Utterance]) -> list[str]:
@@ -78,37 +81,50 @@ def _librispeech(root: Path, config: Config) -> Source[Row]:
 
 
 def _utterance(row: Row, label: str | None, longest: float) -> Utterance:
-    name = row.text("audio").replace("\\", "/")
-    offset = row.number("offset")
+    name, offset = row.text("audio").replace("\\", "/"), row.seconds("offset")
+
+    def check() -> None:
+        with _opened(row, longest):
+            pass
+
     key = name if offset is None else f"{name}@{offset}"
-    return Utterance(key, row.text(label) if label else "", partial(_decode, row, longest), row)
+    return Utterance(key, row.text(label) if label else "", partial(_decode, row, longest), check)
 
 
-def _decode(row: Row, longest: float, rate: int) -> np.ndarray:
+@contextmanager
+def _opened(row: Row, longest: float) -> Iterator[tuple[Any, int]]:
+    """The sound file at the start of the row's segment, and the segment's number of frames."""
     try:
         import soundfile
     except (ImportError, OSError) as error:
         raise InputError(f"Reading audio files needs the soundfile package: {error}") from None
 
-    path, offset = row.file_at("audio"), row.number("offset")
+    path, offset = row.file_at("audio"), row.seconds("offset")
     # Without an offset, a manifest's duration is a rounded note and not a cut.
-    duration = None if offset is None else row.number("duration")
+    duration = None if offset is None else row.seconds("duration")
     try:
         with soundfile.SoundFile(path) as audio:
-            stored_rate = audio.samplerate
-            audio.seek(round((offset or 0) * stored_rate))
-            frames = round(duration * stored_rate) if duration else audio.frames - audio.tell()
-            if frames > longest * stored_rate:
-                seconds = frames / stored_rate
+            rate = audio.samplerate
+            start = round((offset or 0) * rate)
+            if start >= audio.frames:
+                raise row.error(f"{path} holds no samples{f' after {offset:g} s' if offset else ''}.")
+            frames = min(audio.frames - start, round(duration * rate) if duration else audio.frames)
+            if frames > longest * rate:
                 raise row.error(
-                    f"{path} lasts {seconds:.1f} s. Cut it, or raise data.max_seconds={longest:g}."
+                    f"{path} lasts {frames / rate:.1f} s. Cut it, or raise data.max_seconds={longest:g}."
                 )
-            samples = audio.read(frames, dtype="float32", always_2d=True).mean(axis=1)
+            audio.seek(start)
+            yield audio, frames
     except soundfile.SoundFileError as error:
         problem = f"cannot be read as audio ({error})" if path.exists() else "does not exist"
         raise row.error(f"{path} {problem}.") from None
+
+
+def _decode(row: Row, longest: float, rate: int) -> np.ndarray:
+    with _opened(row, longest) as (audio, frames):
+        samples, stored_rate = audio.read(frames, "float32", always_2d=True).mean(axis=1), audio.samplerate
     if not len(samples) or not np.isfinite(samples).all():
-        raise row.error(f"{path} holds no samples, or some that are not finite.")
+        raise row.error(f"{row.file_at('audio')} holds no samples, or some that are not finite.")
     if stored_rate == rate:
         return samples
     from scipy.signal import resample_poly

@@ -13,6 +13,7 @@ from .corpus import Corpus, Source, in_memory
 from .files import tables
 from .files.columns import Column
 from .files.lines import TextFile
+from .files.splits import TABLE_SUFFIXES, one_file
 from .shuffling import mixed, scattered
 from .vocabulary import Vocabulary
 
@@ -63,7 +64,8 @@ class TokenRows:
 
 def passages(config: Config) -> Corpus[Passage]:
     def read(path: Path) -> Source[Passage]:
-        if path.suffix.lower() in tables.SUFFIXES:
+        path = one_file(path)
+        if path.suffix.lower() in TABLE_SUFFIXES:
             return tables.read_table(path, (TEXT,), config).map(lambda row: Passage(row.text("text") + "\n"))
         return _plain(tables.text_file(path, config))
 

@@ -4,21 +4,23 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, zip_longest
 from pathlib import Path
 
 from .. import options
 from ..config import Config
 from ..errors import InputError
-from .corpus import Corpus, Source, existing, in_memory
+from .corpus import Corpus, Source, in_memory
 from .embedded import emoji_names
 from .files.columns import Column
 from .files.lines import SMALL_ROWS, TextFile
+from .files.splits import existing, one_file
 from .files.tables import Row, read_table, text_file
 from .shuffling import mixed
 
 LANGUAGES = re.compile(
-    r"translation\..+|(af|am|ar|az|be|bg|bn|bs|ca|cs|cy|da|de|el|en|eo|es|et|eu|fa|fi|fr|ga|gl|gu|ha|he|hi"
+    r"(translation\.)?(af|am|ar|az|be|bg|bn|bs|ca|cs|cy|da|de|el|en|eo|es|et|eu|fa|fi|fr|ga|gl|gu|ha|he|hi"
     r"|hr|hu|hy|is|it|ja|ka|kk|km|kn|ko|lt|lv|mk|ml|mn|mr|ms|mt|nb|ne|nl|no|pa|pl|ps|pt|ro|ru|si|sk|sl|sq"
     r"|sr|sv|sw|ta|te|th|tl|tr|uk|ur|uz|vi|yo|zh|zu|eng|deu|fra|spa|ita|por|ron|rus|zho|jpn|kor|ara|hin"
     r"|english|german|french|spanish|italian|portuguese|romanian|russian|chinese|japanese|korean|arabic"
@@ -29,7 +31,8 @@ ENGLISH = re.compile(r"(translation\.)?(en|eng|english)(_.*)?")
 
 def _languages(names: list[str]) -> list[str]:
     """English and then the rest by name, so that the order of a file's columns never flips the direction."""
-    return sorted(filter(LANGUAGES.fullmatch, names), key=lambda name: (not ENGLISH.fullmatch(name), name))
+    likely = [name for name in names if LANGUAGES.fullmatch(name) or name.startswith("translation.")]
+    return sorted(likely, key=lambda name: (not ENGLISH.fullmatch(name), not LANGUAGES.fullmatch(name), name))
 
 
 SOURCE = Column("source", ("source", "src", "source_text", "src_text", "input"), candidates=_languages)
@@ -37,8 +40,10 @@ TARGET = Column(
     "target",
     ("target", "tgt", "trg", "target_text", "tgt_text", "output", "translation"),
     candidates=_languages,
+    alternative="For two parallel files, set data.target_path.",
 )
 TAGS = Column("tags", ("tags", "source_tags", "src_tags"))
+PARALLEL_KEYS = {"data.path": "data.target_path", "data.validation": "data.validation_target_path"}
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,15 @@ class Pair:
 
 
 def pairs(config: Config, tagged: bool = False) -> Corpus[Pair]:
+    targets_of = _parallel_files(config)
+    if targets_of and tagged:
+        raise InputError("model.source_tags needs a table with a tags column, not two parallel files.")
+
     def read(path: Path) -> Source[Pair]:
-        is_training = path == Path(options.text(config, "data.path") or "").expanduser()
-        targets = options.text(config, "data.target_path" if is_training else "data.validation_target_path")
-        if targets and tagged:
-            raise InputError("model.source_tags needs a table with a tags column, not two parallel files.")
-        if targets:
-            return _parallel(text_file(path, config), text_file(existing(targets), config))
-        return read_table(path, (SOURCE, TARGET, TAGS) if tagged else (SOURCE, TARGET), config).map(_pair)
+        if path in targets_of:
+            return _parallel(text_file(path, config), text_file(targets_of[path], config))
+        columns = (SOURCE, TARGET, TAGS) if tagged else (SOURCE, TARGET)
+        return read_table(one_file(path), columns, config).map(_pair)
 
     def embedded() -> Source[Pair]:
         return in_memory(emoji_names.DESCRIPTION, emoji_names.english_and_spanish()).map(
@@ -68,6 +74,18 @@ def pairs(config: Config, tagged: bool = False) -> Corpus[Pair]:
         )
 
     return Corpus(config, read, embedded)
+
+
+def _parallel_files(config: Config) -> dict[Path, Path]:
+    """Each file of source sentences that has a file of targets."""
+    targets_of = {}
+    for source_key, target_key in PARALLEL_KEYS.items():
+        if targets := options.text(config, target_key):
+            sources = options.text(config, source_key)
+            if not sources or existing(sources).is_dir():
+                raise InputError(f"{target_key} needs the file of source sentences in {source_key}.")
+            targets_of[existing(sources)] = existing(targets)
+    return targets_of
 
 
 def _pair(row: Row) -> Pair:
@@ -78,6 +96,7 @@ def _pair(row: Row) -> Pair:
     return Pair(source, row.text("target"), tags)
 
 
+@lru_cache(maxsize=2)
 def _parallel(sources: TextFile, targets: TextFile) -> Source[Pair]:
     """Only line numbers tie the two files together, so they are read from the start."""
 

@@ -20,7 +20,7 @@ from ..modeling.pretrained import Pretrained
 from ..modeling.tokens import Metrics
 from .model import Ecapa, EcapaConfig
 
-BATCH_SIZE = 12
+BATCH_SIZE = 16
 SAMPLE_UTTERANCES = 10_000
 SIZES: fields.Sizes = {
     "tiny": {
@@ -112,4 +112,4 @@ def data_source(config: Config) -> str:
 
 
 def prepare(config: Config) -> None:
-    speech.utterances(config, "speaker").check(Utterance.check)
+    speech.check(speech.utterances(config, "speaker"))

@@ -48,7 +48,7 @@ def data_source(config: Config) -> str:
 
 
 def prepare(config: Config) -> None:
-    speech.utterances(config).check(speech.Utterance.check)
+    speech.check(speech.utterances(config))
 
 
 def _inputs(batch: Batch) -> Batch:

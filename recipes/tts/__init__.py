@@ -51,7 +51,7 @@ def data_source(config: Config) -> str:
 
 
 def prepare(config: Config) -> None:
-    speech.utterances(config).check(speech.Utterance.check)
+    speech.check(speech.utterances(config))
     next(iter(batches(config)))
 
 

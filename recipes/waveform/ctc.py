@@ -18,7 +18,7 @@ from ..modeling.pretrained import Pretrained
 from ..modeling.tokens import Metrics
 from .task import Architecture, WaveformTask, model_inputs
 
-REDUCTIONS = ("token", "mean", "sum")
+REDUCTIONS = ("mean", "sum")
 
 
 class Ctc(WaveformTask):
@@ -30,11 +30,14 @@ class Ctc(WaveformTask):
             self.alphabet = vocabulary.adopted_alphabet(tokenizer)
         else:
             self.alphabet = vocabulary.characters(speech.sample_labels(self.corpus))
-        self.configure({"vocab_size": self.alphabet.size, "pad_token_id": self.alphabet.blank})
+        symbols = {"vocab_size": self.alphabet.size, "pad_token_id": self.alphabet.blank}
+        self.configure({**symbols, "ctc_loss_reduction": "mean"})
         self._needs_new_head = not tokenizer and self.model_config.vocab_size != self.alphabet.size
         if not (self.pretrained and self._needs_new_head):
             vocabulary.check_fits(self.alphabet.size, self.model_config.vocab_size)
-        _reduction(config)
+        # A pretrained model keeps the reduction that it was saved with.
+        stored = self.model_config.ctc_loss_reduction
+        self._is_summed = options.choice(config, "model.ctc_loss_reduction", REDUCTIONS, stored) == "sum"
         _forgives_misfits(config)
 
     def build(self) -> nn.Module:
@@ -51,8 +54,9 @@ class Ctc(WaveformTask):
     def collate(self, utterances: list[Utterance], random: Random) -> Batch:
         inputs, frames = self.waveforms(utterances)
         labels = [self.alphabet.encode(utterance.label) for utterance in utterances]
-        # A part of a batch must say what its symbols mean and how large the whole was.
-        constants = {"blank": self.alphabet.blank, "space": self.alphabet.space, "batch_size": len(labels)}
+        # A part of a batch must say what its symbols mean, and how many rows a sum runs over (0: a mean).
+        summed_rows = len(labels) if self._is_summed else 0
+        constants = {"blank": self.alphabet.blank, "space": self.alphabet.space, "summed_rows": summed_rows}
         return {
             **inputs,
             **{name: torch.full((len(labels),), value) for name, value in constants.items()},
@@ -74,17 +78,12 @@ class Ctc(WaveformTask):
             reduction="none",
             zero_infinity=_forgives_misfits(config),
         )
-        match _reduction(config):
-            case "mean":
-                return (losses / tokens).mean()
-            case "sum":
-                return (losses * batch["batch_size"]).mean()
-        return losses.sum() / tokens.sum()
+        summed_rows = batch["summed_rows"]
+        return torch.where(summed_rows > 0, losses * summed_rows, losses / tokens.clamp(min=1)).mean()
 
     @staticmethod
     def weight(batch: Batch, config: Config) -> int:
-        tokens = batch["label_lengths"]
-        return int(tokens.sum()) if _reduction(config) == "token" else len(tokens)
+        return len(batch["labels"])
 
     @staticmethod
     def evaluate(model: nn.Module, batch: Batch) -> Metrics:
@@ -101,7 +100,3 @@ class Ctc(WaveformTask):
 def _forgives_misfits(config: Config) -> bool:
     """A transcript with more symbols than its audio has frames is no fault of the precision."""
     return options.flag(config, "model.ctc_zero_infinity", True)
-
-
-def _reduction(config: Config) -> str:
-    return options.choice(config, "model.ctc_loss_reduction", REDUCTIONS, "token")

@@ -8,9 +8,8 @@ from torch import nn
 
 from .. import options
 from ..config import Config
-from ..data import batching
+from ..data import batching, speech
 from ..data.batching import Batch
-from ..data.speech import Utterance
 from ..modeling.tokens import Metrics
 from .contrastive import Contrastive
 from .ctc import Ctc
@@ -47,7 +46,7 @@ class WaveformRecipe:
         return self._task(config).corpus.name
 
     def prepare(self, config: Config) -> None:
-        self._task(config).corpus.check(Utterance.check)
+        speech.check(self._task(config).corpus)
 
     def _task(self, config: Config) -> Ctc | Contrastive:
         return _objective(config)(config, self._architecture)

@@ -51,18 +51,16 @@ def test_t5(start, from_hub, tmp_path, name):
 def test_wav2vec2(start, recipe, from_hub, two_clips):
     name, (manifest, signals, texts) = from_hub("facebook/wav2vec2-base-960h"), two_clips
     settings = {"model__dropout": 0, "data__path": manifest, "train__batch_size": 2}
-    by_token, model, batch = start("wav2vec2", model__pretrained=name, **settings)
-    summed = recipe(f"hf:{name}", model__ctc_loss_reduction="sum", **settings)
+    built_in, model, batch = start("wav2vec2", model__pretrained=name, **settings)
+    by_name = recipe(f"hf:{name}", **settings)
 
     processor = transformers.AutoProcessor.from_pretrained(name)
     inputs = processor.feature_extractor(signals, sampling_rate=16_000, padding=True, return_tensors="pt")
     letters = processor.tokenizer([text.upper() for text in texts], padding=True, return_tensors="pt")
     labels = letters.input_ids.masked_fill(letters.attention_mask == 0, -100)
     direct = transformers.AutoModelForCTC.from_pretrained(name)(**inputs, labels=labels).loss.item()
-    assert summed.loss(model, next(iter(summed.batches()))).item() == pytest.approx(direct, rel=1e-4)
-    assert by_token.loss(model, batch).item() == pytest.approx(
-        direct / letters.attention_mask.sum(), rel=1e-4
-    )
+    assert built_in.loss(model, batch).item() == pytest.approx(direct, rel=1e-4)
+    assert by_name.loss(model, next(iter(by_name.batches()))).item() == pytest.approx(direct, rel=1e-4)
 
 
 def test_whisper(start, from_hub, two_clips):

@@ -75,7 +75,6 @@ def test_every_option_that_is_set_is_read_and_a_misspelt_one_is_not(start, name,
     [
         *(variant for variant in VARIANTS if variant[0] != "clip" and "model__objective" not in variant[1]),
         ("wav2vec2", {"model__objective": "pretrain", "model__diversity_loss_weight": 0.0}),
-        ("wav2vec2", {"model__ctc_loss_reduction": "mean"}),
         ("wav2vec2", {"model__ctc_loss_reduction": "sum"}),
         (EXAMPLES[1], {}),
     ],

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ... import options
 from ...config import Config
@@ -16,10 +16,10 @@ class Column:
     named: str | None = None
     # Failing a usual name: given a header's names, those that could be it, the likeliest first.
     candidates: Callable[[list[str]], list[str]] | None = None
+    alternative: str = ""  # what else a user may have meant, where a file has a single column
 
     def as_configured(self, config: Config) -> "Column":
-        named = options.text(config, f"data.{self.role}_column")
-        return Column(self.role, self.usual_names, self.required or bool(named), named, self.candidates)
+        return replace(self, named=options.text(config, f"data.{self.role}_column"))
 
 
 def plain(name: str) -> str:
@@ -48,7 +48,7 @@ def find(columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
 
 def missing(columns: Sequence[Column], header: Sequence[str]) -> list[Column]:
     found = find(columns, header)
-    return [column for column in columns if column.required and column.role not in found]
+    return [column for column in columns if (column.required or column.named) and column.role not in found]
 
 
 def complaint(column: Column, header: Sequence[str]) -> str:

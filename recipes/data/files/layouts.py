@@ -85,7 +85,7 @@ class DelimitedLayout:
         if not any(cells[1:]) and max(self.positions.values()) and self.first_line == 1:
             cells = cells[:1]  # a spreadsheet pads a title with empty cells
         if spills or len(cells) <= max(self.positions.values()):
-            hint = " If this line is a title, remove it." if len(cells) == 1 else ""
+            hint = " If this line is a title, remove it." if len(cells) == 1 == self.first_line else ""
             hint = f' Quote a cell that holds "{self.delimiter}".' if spills else hint
             raise BadRow(f"{len(cells)} column(s) where the table has {self.width}.{hint}")
         return {role: cells[position] for role, position in self.positions.items()}
@@ -110,7 +110,10 @@ def _json_layout(file: TextFile, first: Line, columns: Sequence[Column]) -> Json
             raise BadRow(column_names.complaint(column, names))
     except BadRow as error:
         raise InputError(f"{file.place(first)}: {error}") from None
-    return JsonLayout({role: names[index] for role, index in column_names.find(columns, names).items()})
+    # An optional field, such as a manifest's offset, may first appear on a later line.
+    unseen = {column.role: column.usual_names[0] for column in columns}
+    found = {role: names[index] for role, index in column_names.find(columns, names).items()}
+    return JsonLayout(unseen | found)
 
 
 def _json_fields(text: str) -> dict[str, Any]:
@@ -118,6 +121,7 @@ def _json_fields(text: str) -> dict[str, Any]:
         record = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         reason = getattr(error, "msg", "nested too deeply")
+        reason = "a list that spans lines" if text.lstrip().startswith("[") else reason
         raise BadRow(f"not JSON ({reason}). Each line must be one whole object, with no title.") from None
     if not isinstance(record, dict):
         raise BadRow(f"a JSON {type(record).__name__}, where each line must be one object.")
@@ -162,8 +166,9 @@ def _by_position(
     needed = [column for column in columns if column.required]
     has_header = looks_named if hints.header is None else hints.header
     lacking = column_names.missing(columns, names)
-    if lacking and (has_header or width < len(needed) or any(column.named for column in needed)):
-        hint = " If that line is data, set data.header=false." if looks_named and width > 1 else ""
+    if lacking and (has_header or width < len(needed) or any(column.named for column in columns)):
+        hint = " If that line is data, set data.header=false." if looks_named else ""
+        hint = hint if width > 1 else "".join(f" {c.alternative}" for c in lacking if c.alternative)
         raise InputError(f"{file.place(first)}: {column_names.complaint(lacking[0], names)}{hint}")
     if delimiter != "\t" and len({d for d in hints.delimiters if shape(d)[0] == shape(delimiter)[0]}) > 1:
         raise InputError(

@@ -1,7 +1,9 @@
 """Reads JSONL, TSV and CSV as shuffled rows, without loading a large file."""
 
+import math
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -18,7 +20,6 @@ from . import layouts
 from .columns import Column
 from .lines import SMALL_ROWS, Line, TextFile, small_enough
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 HEAD_LINES = 200
 SCATTERED_WINDOW = 8192
 
@@ -32,28 +33,31 @@ class Row:
     def error(self, complaint: str) -> InputError:
         return InputError(f"{self.file.place(self.line)}: {complaint}")
 
-    def text(self, role: str) -> str:
+    def require(self, role: str) -> None:
         value = self.cells.get(role)
+        if value is None or value == [] or not str(value).strip():
+            raise self.error(f"the {role} is missing or empty.")
+
+    def text(self, role: str) -> str:
+        self.require(role)
+        value = self.cells[role]
         if isinstance(value, list) and all(isinstance(item, str | int) for item in value):
             value = " ".join(map(str, value))
         if isinstance(value, list | dict | bool):
             raise self.error(f"the {role} must be text, not {value!r}.")
-        if value is None or not str(value).strip():
-            raise self.error(f"the {role} is missing or empty.")
         return unicodedata.normalize("NFC", str(value).strip())
 
-    def number(self, role: str) -> float | None:
+    def seconds(self, role: str) -> float | None:
         value = self.cells.get(role)
         if value in (None, ""):
             return None
-        try:
-            return float(str(value))
-        except ValueError:
-            raise self.error(f"the {role} must be a number such as 1.5, not {value!r}.") from None
+        with suppress(ValueError):
+            if 0 <= (number := float(str(value))) < math.inf:
+                return number
+        raise self.error(f"the {role} must be a number of seconds such as 1.5, not {value!r}.")
 
     def file_at(self, role: str) -> Path:
         """The file that a cell names, relative to the table's folder."""
-        self.text(role)
         return self.file.path.parent / Path(str(self.cells[role]).strip().replace("\\", "/")).expanduser()
 
 
@@ -66,17 +70,13 @@ def read_table(path: Path, columns: Sequence[Column], config: Config) -> Source[
     return _read(text_file(path, config), configured, layouts.Hints.given_in(config))
 
 
-def metadata_in(folder: Path) -> Path | None:
-    candidates = (folder / f"metadata{suffix}" for suffix in (".jsonl", ".csv", ".tsv"))
-    return next((path for path in candidates if path.is_file()), None)
-
-
 @lru_cache(maxsize=4)
 def _read(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints) -> Source[Row]:
     head = list(islice((line for line in file.lines() if not line.text.isspace()), HEAD_LINES))
     if not head:
         raise InputError(f"{file.path} is empty.")
     layout = layouts.detect(file, head, columns, hints)
+    required = [column.role for column in columns if column.required]
 
     def records(lines: Iterator[Line]) -> Iterator[Line]:
         body = (line for line in lines if line.offset or line.number >= layout.first_line)
@@ -84,15 +84,18 @@ def _read(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints) -> 
 
     def parse(line: Line) -> Row:
         try:
-            return Row(layout.cells(line.text), file, line)
+            row = Row(layout.cells(line.text), file, line)
         except layouts.BadRow as error:
             raise InputError(f"{file.place(line)}: {error}") from None
+        for role in required:
+            row.require(role)
+        return row
 
     rows = small_enough(records(file.lines()))
     if rows == []:
         raise InputError(f"{file.path} has a header but no rows.")
     if rows:
-        return in_memory(file.path.name, rows).map(parse)
+        return in_memory(file.path.name, list(map(parse, rows)))
 
     # From the middle of a file, a line break inside a quoted cell looks like the end of a row.
     spans_lines = any("\n" in line.text.rstrip() for line in islice(records(file.lines()), SMALL_ROWS // 10))
