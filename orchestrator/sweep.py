@@ -22,10 +22,11 @@ class Trial:
 class Resources:
     cpus: int = 1  # for each rank
     timeout: float | None = None  # seconds for one trial
-    stall_timeout: float = 900.0  # seconds without a finished step
+    stall_timeout: float | None = None  # seconds without a finished step; None adapts to the trial
     retries: int = 2  # after a lost worker or node
     accelerator: str | None = None
     wait: float = 600.0  # seconds for an autoscaling cluster to grow
+    checkpoint_dir: str | None = None
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Spec:
     model: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     train: Train = field(default_factory=Train)
+    train_extra: dict[str, Any] = field(default_factory=dict)  # train.* keys that only the recipe reads
     force_lr: bool = False  # train.lr replaces the rate of a recipe's own optimizer
     replica: int = 0  # above 0: the same run with another batch order and other random masks
 
@@ -79,7 +80,7 @@ class Job:
     task: str = "train"
     options: dict[str, Any] = field(default_factory=dict)
     rank: int = 0
-    rendezvous: str | None = None  # host:port of rank 0
+    rendezvous: str | None = None  # host:port of rank 0, or the path of a file that all ranks can reach
     threads: int = 1
     folder: str | None = None  # for checkpoints and final weights
 

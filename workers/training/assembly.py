@@ -31,7 +31,7 @@ _REPLICA_SEED_STRIDE = 7919
 
 def load_recipe(spec: Spec) -> Recipe:
     values = {"model": spec.model, "data": {"path": None} | spec.data, "train": asdict(spec.train)}
-    values["train"]["steps"] = spec.train.step_limit
+    values["train"] |= spec.train_extra | {"steps": spec.train.step_limit}
     # Seeded first, as a recipe may draw its data or weights while it is imported.
     randomness.seed_host(spec.seed)
     return Recipe(spec.recipe, Config(values | {"seed": spec.seed, "world_size": spec.world_size}))
