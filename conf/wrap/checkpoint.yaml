@@ -1,0 +1,2 @@
+# Recompute every block in backward.
+checkpoint: true

@@ -1,0 +1,2 @@
+# A whole model on each rank.
+shard: ddp

@@ -1,0 +1,3 @@
+# fairscale's checkpoint_wrapper on every block.
+backend: fairscale
+checkpoint: true

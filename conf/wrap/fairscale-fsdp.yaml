@@ -1,0 +1,3 @@
+# fairscale's FullyShardedDataParallel, with each block as a unit.
+backend: fairscale
+shard: fsdp

@@ -1,0 +1,2 @@
+# The model as it is.
+shard: none

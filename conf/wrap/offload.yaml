@@ -1,0 +1,2 @@
+# Checkpoint every block, and keep its inputs on the host.
+offload_activations: true

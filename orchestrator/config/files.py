@@ -1,0 +1,102 @@
+"""Finds and reads YAML configs and wrap presets."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..recipes.errors import InputError, suggestion
+
+SHIPPED = Path(__file__).parent.parent / "conf"
+_SUFFIXES = (".yaml", ".yml")
+_LARGEST = 2**20
+
+
+def find_config(name: str) -> Path:
+    """The user's file if there is one; else `conf/amp.yaml`, `amp.yaml` or `amp` means ours."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = {file.stem: file for file in SHIPPED.glob("*.yaml")}
+    if path.parent in (Path(), Path("conf")) and path.suffix in ("", *_SUFFIXES) and path.stem in shipped:
+        return shipped[path.stem]
+    nearby = [str(file) for suffix in _SUFFIXES for file in path.parent.glob(f"*{suffix}")]
+    hint = suggestion(name, {*nearby, *(f"conf/{stem}.yaml" for stem in shipped)})
+    raise InputError(f"{name}: no such config file. {hint}")
+
+
+def read_yaml(path: Path, shown: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST:
+            raise InputError(f"{shown} is over 1 MB, which is too large for a config.")
+        with path.open("rb") as file:  # as bytes, so that YAML reads the byte order mark
+            content: Any = OmegaConf.to_container(OmegaConf.load(file))
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{shown}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, OSError, OmegaConfBaseException) as error:
+        raise InputError(f"{shown} cannot be read as a config: {str(error).splitlines()[0]}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{shown} must hold keys and values, such as `sweep:` and `train:`.")
+    return _composed(content, path, shown) if "defaults" in content else content
+
+
+def _composed(content: dict[str, Any], path: Path, shown: str) -> dict[str, Any]:
+    """Hydra's `defaults:` list, over the files beside the config and ours."""
+    from hydra import compose, initialize_config_dir
+    from hydra.errors import HydraException
+
+    places = [f"file://{path.resolve().parent}", f"file://{SHIPPED}"]
+    if {path.stem, path.name} & {entry for entry in content["defaults"] or () if isinstance(entry, str)}:
+        places.reverse()  # a user's amp.yaml that builds on `amp` means ours, not itself
+    defaults = content["defaults"] or []
+    defaults = defaults if "_self_" in defaults else [*defaults, "_self_"]
+    with tempfile.TemporaryDirectory() as folder:  # under a name of ours, as Hydra finds no .yml
+        primary = content | {"defaults": defaults, "hydra": {"searchpath": places}}
+        Path(folder, "_primary.yaml").write_text(json.dumps(primary))
+        try:
+            with initialize_config_dir(folder, version_base=None):
+                composed: Any = OmegaConf.to_container(compose("_primary"))
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
+            raise InputError(f"{shown}: defaults: {str(error).splitlines()[0]}") from None
+    return composed
+
+
+def find_preset(name: str, folders: list[Path]) -> Path:
+    """A path, or a name in `wrap/` beside the config, or one of ours."""
+    if name.lower().endswith(_SUFFIXES):
+        candidates = [folder / Path(name).expanduser() for folder in folders]
+    else:
+        candidates = [folder / "wrap" / f"{name}{suffix}" for folder in folders for suffix in _SUFFIXES]
+        candidates.append(SHIPPED / "wrap" / f"{name.lower().replace('_', '-')}.yaml")
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    known = {file.stem for folder in (*folders, SHIPPED) for file in folder.glob("wrap/*.y*ml")}
+    raise InputError(f'There is no wrap preset "{name}". {suggestion(name, known)}')
+
+
+def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key in sorted(flat):
+        *sections, last = key.split(".")
+        level = nested
+        for section in sections:
+            if not isinstance(level.get(section), dict):
+                level[section] = {}
+            level = level[section]
+        level[last] = flat[key]
+    return nested

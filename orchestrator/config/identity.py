@@ -1,0 +1,136 @@
+"""Names each trial by a hash of everything that decides its result, and gives it its fp32 twin."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..recipes import catalog
+from ..sweep import Machine, Sweep, Trial
+from ..workers import serial
+from ..workers.spec import Spec, Train, Wrap
+from .paths import INPUT_KEYS, WEIGHT_KEYS
+from .sources import sources_of
+from .specs import twin_of
+
+_READ_WHOLE = 32 * 2**20  # past this many bytes, size and time of change stand for the content
+_FILES_SEEN = 5000
+_ID_LENGTH = 12
+_BUILT_IN_SOURCE = Path(__file__).parent.parent / "recipes"
+
+
+def input_paths(spec: Spec) -> dict[str, str]:
+    """The data and weights that a trial reads from disk, by config key."""
+    sections = {"data": spec.data, "model": spec.model, "train": vars(spec.train)}
+    found = {
+        key: sections[key.partition(".")[0]].get(key.partition(".")[2]) for key in INPUT_KEYS + WEIGHT_KEYS
+    }
+    found["recipe"] = spec.recipe.removeprefix(catalog.HUB_PREFIX) if catalog.is_ours(spec.recipe) else None
+    return {key: path for key, path in found.items() if isinstance(path, str) and path.startswith("/")}
+
+
+def with_digests(sweep: Sweep) -> Sweep:
+    """Adds a digest for each recipe and input that is on this machine and has none yet."""
+    digests = dict(sweep.digests)
+    for spec in (trial.spec for trial in sweep.trials):
+        if spec.recipe not in digests:
+            digests[spec.recipe] = _recipe_digest(spec.recipe, sweep.directory)
+        for path in input_paths(spec).values():
+            if path not in digests and Path(path).exists():
+                digests[path] = _digest(Path(path), files_under(Path(path)))
+    return replace(sweep, digests=digests)
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    """In a fixed order, without hidden files, caches and sweep folders."""
+    if not path.is_dir():
+        yield path
+    for folder, children, names in os.walk(path):
+        is_sweep = "sweep.json" in names and ("trials" in children or ".orchestrate.lock" in names)
+        children[:] = [] if is_sweep else sorted(c for c in children if c[0] != "." and c != "__pycache__")
+        yield from (Path(folder, name) for name in sorted(names) if name[0] != "." and not is_sweep)
+
+
+def _recipe_digest(recipe: str, directory: str) -> str:
+    sources = sources_of(recipe, directory)
+    if catalog.is_ours(recipe):
+        files = _digest(_BUILT_IN_SOURCE, iter(sorted(_BUILT_IN_SOURCE.rglob("*.py"))))
+    else:
+        files = _hash(sorted(_digest(root, iter([file])) for file, root in sources.files.items()))
+    uses_transformers = catalog.is_ours(recipe) or any(
+        n.startswith("transformers") for n in sources.libraries
+    )
+    return _hash([files, installed_version("transformers") if uses_transformers else ""])
+
+
+def installed_version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return ""
+
+
+def _digest(root: Path, files: Iterator[Path]) -> str:
+    digest, budget = hashlib.sha256(), _READ_WHOLE
+    for file in islice(filter(Path.is_file, files), _FILES_SEEN):
+        status = file.stat()
+        digest.update(os.fsencode(file.relative_to(root)) + b"\0%d\0" % status.st_size)
+        if status.st_size <= budget and os.access(file, os.R_OK):
+            budget -= status.st_size
+            digest.update(file.read_bytes())
+        else:
+            digest.update(b"%d" % status.st_mtime_ns)
+    return digest.hexdigest()[:32]
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(serial.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _changed(record: Any, plain: Any) -> dict[str, Any]:
+    """Only what differs from the default, so that a field added in a later release keeps the old ids."""
+    return {key: value for key, value in vars(record).items() if value != getattr(plain, key)}
+
+
+class Namer:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        recipes = {trial.spec.recipe for trial in sweep.trials}
+        names = [Path(recipe).name for recipe in recipes]
+        # A file's own name will do, wherever the project lies, unless two recipes share it.
+        self._short = {
+            r: Path(r).name for r in recipes if r.startswith(("/", "hf:/")) and names.count(Path(r).name) == 1
+        }
+
+    def named(self, trial: Trial) -> Trial:
+        spec, digests = trial.spec, self._sweep.digests
+        content = _changed(spec, Spec("")) | {
+            "train": _changed(spec.train, Train()),
+            "wrap": _changed(spec.wrap, Wrap()),
+        }
+        content["recipe"] = [self._short.get(spec.recipe, spec.recipe), digests.get(spec.recipe)]
+        for key, path in input_paths(spec).items():
+            section, _, name = key.partition(".")
+            if not name:
+                content["recipe"].append(digests.get(path))
+            elif path in digests:
+                content[section] = content[section] | {name: [Path(path).name, digests[path]]}
+        return replace(trial, id=_hash([content, trial.wrap, self._sweep.machine])[:_ID_LENGTH])
+
+
+def identified(sweep: Sweep, machine: Machine) -> Sweep:
+    """Trials that turn out the same become one, and a twin that the grid lacks is added."""
+    sweep = replace(sweep, machine=machine)
+    namer, trials, twins = Namer(sweep), {}, {}
+    for trial in sweep.trials:
+        trial = namer.named(replace(trial, spec=replace(trial.spec, device=machine.device)))
+        if twin := twin_of(trial):
+            twin = namer.named(twin)
+            trial, twins[twin.id] = replace(trial, twin=twin.id), twin
+        trials.setdefault(trial.id, trial)
+    added = [twin for twin in twins.values() if twin.id not in trials]
+    return replace(sweep, trials=[*trials.values(), *added])

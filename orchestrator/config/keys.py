@@ -1,0 +1,196 @@
+"""Every config key, and what it accepts. docs/config.md describes them."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+from typing import Any
+
+from ..recipes import catalog
+from ..recipes.errors import InputError, suggestion
+from ..workers.precision.modes import mode_name
+from ..workers.spec import SCHEDULES
+
+Check = Callable[[Any], Any]
+
+OPEN_SECTIONS = ("model", "data", "train")  # a recipe may read keys of its own there
+SECTIONS = (*OPEN_SECTIONS, "wrap", "resources", "wandb")
+LIST_KEYS = ("fp32_modules", "cast_modules", "pip")
+_WHOLE_SWEEP = ("device", "memory", "pip", "resources", "wandb")
+_BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _whole(least: int, most: float = 2**53) -> Check:
+    def check(value: Any) -> int:
+        if not _is_number(value) or value != int(value) or value < least:
+            raise InputError(f"{value!r} is not a whole number of at least {least}.")
+        if value > most:
+            raise InputError(f"{value!r} is above the limit of {most:,}.")
+        return int(value)
+
+    return check
+
+
+def _amount(value: Any) -> float:
+    if not _is_number(value) or value < 0:
+        raise InputError(f"{value!r} is not a number of at least 0.")
+    return float(value)
+
+
+def _positive(value: Any) -> float:
+    if not _is_number(value) or value <= 0:
+        raise InputError(f"{value!r} is not a number above 0.")
+    return float(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{value!r} is neither true nor false.")
+    return value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool | list | dict) or value is None or not str(value).strip():
+        raise InputError(f"{value!r} is not a name or a path.")
+    return str(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [] if value is None else [_text(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _choice(*choices: str, off: str = "", aliases: dict[str, str] | None = None) -> Check:
+    """`off` is what null stands for, and `off` or `no`, which YAML reads as false."""
+
+    def check(value: Any) -> str:
+        name = str(value).lower()
+        name = off if off and name in ("none", "false", "off", "no") else (aliases or {}).get(name, name)
+        if name not in choices:
+            raise InputError(f'"{value}" is unknown. {suggestion(name, choices)}')
+        return name
+
+    return check
+
+
+def _optional(check: Check) -> Check:
+    return lambda value: None if value is None else check(value)
+
+
+def _recipe(value: Any) -> str:
+    name = _text(value)
+    return name.lower() if name.lower() in catalog.BUILT_IN else name
+
+
+def _wrap(value: Any) -> str:
+    return "none" if value is None or value is False else _text(value)
+
+
+def _every_nth(value: Any) -> int:
+    return int(value or 0) if isinstance(value, bool | None) else _whole(0)(value)
+
+
+def byte_count(value: Any) -> int:
+    found = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*([kmgt]i?|)(b?)", str(value).strip().lower())
+    try:
+        count = int(float(found[1]) * _BYTES[found[2]]) if found else 0
+    except (ValueError, OverflowError):
+        count = 0
+    if (
+        not found or count <= 0 or (count < 10_000 and not found[2] and not found[3])
+    ):  # a bare 80 is ambiguous
+        raise InputError(f'"{value}" is not an amount of memory. Write it as 80GB, 24GiB or 500MB.')
+    return count
+
+
+KEYS: dict[str, Check] = {
+    "recipe": _recipe,
+    "precision": mode_name,
+    "wrap": _wrap,
+    "world_size": _optional(_whole(1, 2**20)),
+    "seed": _whole(0),
+    "device": _choice("auto", "cpu", "cuda"),
+    "fp32_modules": _texts,
+    "cast_modules": _texts,
+    "memory": _optional(byte_count),
+    "pip": _texts,
+    "train.steps": _optional(_whole(1)),
+    "train.epochs": _optional(_whole(1)),
+    "train.max_seconds": _optional(_positive),
+    "train.min_lr": _optional(_positive),
+    "train.lr": _amount,
+    "train.schedule": _choice(*SCHEDULES),
+    "train.warmup_steps": _whole(0),
+    "train.eps": _optional(_amount),
+    "train.weight_decay": _optional(_amount),
+    "train.batch_size": _optional(_whole(1)),
+    "train.accumulate": _whole(1),
+    "train.clip_norm": lambda value: _amount(value or 0) or None,  # as in fairseq, 0 is no clipping
+    "train.loss_scale": _positive,
+    "train.loss_scale_window": _whole(1),
+    "train.min_loss_scale": _positive,
+    "train.compile": _flag,
+    "train.init_from": _optional(_text),
+    "train.validate_every": _optional(_whole(1)),
+    "train.validate_batches": _whole(1),
+    "train.checkpoint_every": _optional(_whole(1)),
+    "train.save_weights": _flag,
+    "data.skip": _optional(_whole(0)),
+    "data.path": _optional(_text),
+    "wrap.backend": _choice("torch", "fairscale"),
+    "wrap.checkpoint": _every_nth,
+    "wrap.offload_activations": _flag,
+    "wrap.offload_params": _flag,
+    "wrap.shard": _choice("none", "ddp", "oss", "fsdp", off="none"),
+    "wrap.policy": _choice("block", "size", "root"),
+    "wrap.min_params": _whole(0),
+    "wrap.order": _choice("inside", "outside"),
+    "wrap.reduce_dtype": _optional(_choice(*_DTYPES.values(), aliases=_DTYPES)),
+    "wrap.reshard_after_forward": _flag,
+    "wrap.shard_size": _optional(_whole(1)),
+    "resources.cpus": _whole(1),
+    "resources.timeout": _optional(_positive),
+    "resources.stall_timeout": _optional(_positive),
+    "resources.retries": _whole(0),
+    "resources.accelerator": _optional(_text),
+    "resources.wait": _amount,
+    "resources.checkpoint_dir": _optional(_text),
+    "wandb.mode": _choice("online", "offline", "disabled", off="disabled"),
+    "wandb.project": _text,
+    "wandb.entity": _optional(_text),
+    "wandb.group": _optional(_text),
+}
+
+
+def check_of(key: str) -> Check:
+    """Refuses a key that nothing could read. A recipe's own keys are checked when it has been run."""
+    if key in KEYS:
+        return KEYS[key]
+    section, _, rest = key.partition(".")
+    if section in OPEN_SECTIONS and rest:
+        return lambda value: value
+    raise unknown(key)
+
+
+def unknown(key: str, also: Collection[str] = ()) -> InputError:
+    known = [*KEYS, *also, "sweep"]
+    if key in SECTIONS:
+        return InputError(f"it is a section. Set a key inside it, as {key}.KEY.")
+    same_ending = [other for other in known if other.endswith(f".{key.rpartition('.')[2].lower()}")]
+    nearest = get_close_matches(key.lower(), known, n=1, cutoff=0.8) or same_ending
+    nearest = nearest or get_close_matches(key.lower(), known, n=1)
+    hint = f'Did you mean "{nearest[0]}"?' if nearest else "docs/config.md lists the keys."
+    return InputError(f"nothing reads this key. {hint}")
+
+
+def holds_a_list(key: str) -> bool:
+    """Whether a plain list may be one value of this key, and so is not an axis."""
+    return key in LIST_KEYS or key not in KEYS
+
+
+def is_sweep_wide(key: str) -> bool:
+    return key.partition(".")[0] in _WHOLE_SWEEP

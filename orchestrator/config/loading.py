@@ -1,0 +1,108 @@
+"""Reads a config and its overrides into a sweep whose trials have no ids yet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..recipes import catalog
+from ..recipes.errors import InputError
+from ..sweep import Resources, Sweep, Tracking, Trial
+from . import files, grid, keys, paths, specs
+from .axes import COMMAND_LINE, Axes
+from .grid import Point
+
+CHECKED_MODES = ["fp32", "bf16-mixed", "fp16-mixed"]
+
+
+def load_sweep(config: str, overrides: Sequence[str], local: bool = True) -> Sweep:
+    """Unless `local`, an absolute path that is not here may be one on the cluster."""
+    path = files.find_config(config)
+    axes = Axes(config)
+    axes.read(files.read_yaml(path, config))
+    folders = [] if path.parent == files.SHIPPED else [path.absolute().parent]
+    return _sweep(path.stem, axes, overrides, folders, local)
+
+
+def load_check(recipe: str, overrides: Sequence[str], local: bool = True) -> Sweep:
+    axes = Axes(COMMAND_LINE, {"recipe": [recipe], "precision": list(CHECKED_MODES)}, overridden={"recipe"})
+    name = Path(catalog.split_object(recipe.removeprefix(catalog.HUB_PREFIX))[0]).name.removesuffix(".py")
+    return _sweep(f"check-{name}", axes, overrides, [], local)
+
+
+def tracking_with(stored: Tracking, overrides: Sequence[str]) -> Tracking:
+    axes = _merged(Axes(), overrides)
+    for key in axes.values:
+        if not key.startswith("wandb."):
+            raise InputError(f"{key}: only wandb.* keys apply here.")
+    return replace(stored, **specs.section({key: values[0] for key, values in axes.values.items()}, "wandb"))
+
+
+def _merged(axes: Axes, overrides: Sequence[str]) -> Axes:
+    for override in overrides:
+        axes.override(override)
+    axes.check()
+    return axes
+
+
+def _sweep(name: str, axes: Axes, overrides: Sequence[str], folders: list[Path], local: bool) -> Sweep:
+    if "recipe" not in _merged(axes, overrides).values:
+        raise InputError(f"{axes.source} names no recipe. Add sweep.recipe, or pass recipe=NAME.")
+    points = grid.points(axes)
+    first = points[0]
+    return Sweep(
+        name,
+        _trials(axes, points, folders, local),
+        str(Path.cwd()),
+        Resources(**specs.section(first, "resources")),
+        Tracking(**specs.section(first, "wandb")),
+        first.get("memory"),
+        first.get("pip", []),
+    )
+
+
+def _trials(axes: Axes, points: list[Point], folders: list[Path], local: bool) -> list[Trial]:
+    @cache
+    def located(key: str, value: str) -> Any:
+        """A path in a config is looked for beside it first; one on the command line, only from here."""
+        places = [Path.cwd()] if key in axes.overridden else [*folders, Path.cwd()]
+        with axes.blaming(key):
+            if key == "wrap":
+                return _preset(files.find_preset(value, [*folders, Path.cwd()]))
+            if key == "recipe":
+                return paths.locate_recipe(value, places, local or not points[0].get("pip"))
+            return paths.locate_input(key, value, places, local)
+
+    varied = {key for key, values in axes.values.items() if len(values) > 1}
+    varied |= {key for rule in axes.include for key in rule}
+    shown = varied | axes.swept | {key for key in axes.values if key.startswith("wrap.")}
+    shown = {key for key in shown if not keys.is_sweep_wide(key)}
+    force_lr = "train.lr" in axes.overridden | axes.swept | varied
+    trials, idle_everywhere = [], set(axes.overridden) - set(specs.MODULE_KEYS)
+    for point in points:
+        path_keys = ("recipe", *paths.INPUT_KEYS, *paths.WEIGHT_KEYS)
+        absolute = {key: located(key, point[key]) for key in path_keys if isinstance(point.get(key), str)}
+        trial, idle = specs.trial_at(point, located("wrap", point["wrap"]), absolute, shown, force_lr)
+        trials.append(trial)
+        idle_everywhere &= idle
+    for key in sorted(idle_everywhere):
+        needs = "a mode that scales its loss" if key in specs.SCALER_KEYS else "a wrap that it applies to"
+        raise InputError(f"{key}: no trial reads this key, as none has {needs}. See docs/config.md.")
+    if all(catalog.is_ours(trial.spec.recipe) for trial in trials):
+        for key in sorted(key for key in axes.values if key.startswith("train.") and key not in keys.KEYS):
+            with axes.blaming(key):
+                raise keys.unknown(key)
+    return trials
+
+
+def _preset(path: Path) -> Point:
+    """Its keys may stand bare, as in ours, or under `wrap:`."""
+    preset = {}
+    for name, value in files.flatten(files.read_yaml(path, path.name)):
+        key = name if name == "world_size" or name.startswith("wrap.") else f"wrap.{name}"
+        try:
+            preset[key] = keys.check_of(key)(value)
+        except InputError as error:
+            raise InputError(f"{path.name}: {name}: {error}") from None
+    return preset

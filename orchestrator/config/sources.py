@@ -1,0 +1,79 @@
+"""Finds, without running it, the user's own modules that a recipe imports, and the libraries."""
+
+import ast
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from ..recipes import catalog
+from ..recipes.errors import InputError
+
+_OWN_PACKAGE = __name__.partition(".")[0]
+
+
+@dataclass
+class Sources:
+    files: dict[Path, Path] = field(default_factory=dict)  # each file, and the folder it is imported from
+    libraries: set[str] = field(default_factory=set)  # dotted names, which may end in an attribute
+    sets_environment: bool = False
+
+
+@cache
+def sources_of(recipe: str, directory: str) -> Sources:
+    found, source = Sources(), catalog.split_object(recipe)[0]
+    if catalog.is_ours(recipe):
+        return found
+    roots = [Path(directory), *_uninstalled_paths()]
+    if catalog.is_file(recipe):
+        path = Path(source).resolve()
+        _scan(path, path.parent, [path.parent, *roots], found, strict=True)
+    else:
+        _follow(source, [*roots, *map(Path, sys.path)], roots, found)
+    return found
+
+
+def _uninstalled_paths() -> list[Path]:
+    installed = (*sysconfig.get_paths().values(), sys.base_prefix, sys.prefix)
+    paths = [entry for entry in sys.path if entry and not entry.startswith(installed)]
+    return [Path(entry) for entry in paths if Path(entry).name not in ("site-packages", "dist-packages")]
+
+
+def _follow(name: str, places: list[Path], roots: list[Path], found: Sources) -> None:
+    parts = name.split(".")
+    for place in places if parts[0] not in (_OWN_PACKAGE, *sys.builtin_module_names) else ():
+        steps = [place.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
+        candidates = [
+            file for step in steps for file in (step / "__init__.py", step.parent / f"{step.name}.py")
+        ]
+        if files := [file for file in candidates if file.is_file()]:
+            for file in files:
+                _scan(file, place, roots, found)
+            return
+    found.libraries.add(name)
+
+
+def _scan(path: Path, root: Path, roots: list[Path], found: Sources, strict: bool = False) -> None:
+    if path in found.files:
+        return
+    try:
+        tree = ast.parse(path.read_bytes(), path.name)
+    except (SyntaxError, ValueError, OSError) as error:
+        if strict:
+            raise InputError(f"{path.name} failed to import: {type(error).__name__}: {error}") from None
+        tree = ast.Module([], [])
+    found.files[path] = root
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                _follow(alias.name, roots, roots, found)
+        elif isinstance(node, ast.ImportFrom):
+            package = path.relative_to(root).parts[: -node.level] if node.level else ()
+            for alias in node.names:
+                name = ".".join(filter(None, (*package, node.module, alias.name)))
+                _follow(name, [root] if node.level else roots, roots, found)
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            found.sets_environment |= ast.unparse(node.value).endswith("environ")
+        elif isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update"):
+            found.sets_environment |= ast.unparse(node.value).endswith("environ")

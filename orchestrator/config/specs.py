@@ -1,0 +1,119 @@
+"""Turns a point of the grid into a trial, with fairseq's rules for wraps applied."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from ..recipes import catalog
+from ..recipes.errors import InputError
+from ..sweep import Trial
+from ..workers.precision.modes import MODES
+from ..workers.spec import Spec, Train, Wrap
+from .files import nest
+from .grid import Point
+
+SCALER_KEYS = ("train.loss_scale", "train.loss_scale_window", "train.min_loss_scale")
+MODULE_KEYS = ("fp32_modules", "cast_modules")
+_FSDP_KEYS = ("offload_params", "policy", "min_params", "order", "reshard_after_forward", "shard_size")
+_TRAIN_FIELDS = {field.name for field in fields(Train)}
+_LABELS = ("recipe", "precision", "wrap", "world_size", "seed")
+_SHARDED_RANKS = 2
+
+
+def section(point: Point, name: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{name}."): value for key, value in point.items() if key.startswith(f"{name}.")}
+
+
+def trial_at(
+    point: Point, preset: Point, located: Point, shown: set[str], force_lr: bool
+) -> tuple[Trial, set[str]]:
+    """Also returns the keys that have no effect on this trial. `located` holds the absolute paths."""
+    wrap, world_size, idle = _wrap(preset | {key: value for key, value in point.items() if value is not None})
+    mode = MODES[point["precision"]]
+    idle |= set(() if mode.scale_loss else SCALER_KEYS) | set(
+        MODULE_KEYS if mode.compute == "float32" else ()
+    )
+    used = {key: value for key, value in (point | located).items() if key not in idle and value is not None}
+    train = section(used, "train")
+    spec = Spec(
+        recipe=used["recipe"],
+        precision=used["precision"],
+        wrap=wrap,
+        world_size=world_size,
+        seed=used["seed"],
+        device=used.get("device", "auto"),
+        fp32_modules=used.get("fp32_modules", []),
+        cast_modules=used.get("cast_modules", []),
+        model=nest(section(point | located, "model")),
+        data=nest(section(used, "data")),
+        train=Train(**{key: value for key, value in train.items() if key in _TRAIN_FIELDS}),
+        train_extra=nest({key: value for key, value in train.items() if key not in _TRAIN_FIELDS}),
+        force_lr=force_lr and not catalog.is_ours(used["recipe"]),
+    )
+    _require_consistent(spec)
+    settings = {
+        key: value
+        for key, value in point.items()
+        if key not in (*_LABELS, *idle) and (value if key in MODULE_KEYS else key in shown)
+    }
+    return Trial(spec, point["recipe"], point["wrap"], settings), idle
+
+
+def _wrap(point: Point) -> tuple[Wrap, int, set[str]]:
+    given = section(point, "wrap")
+    wrap = Wrap(**given)
+    world_size = point.get("world_size") or (1 if wrap.shard == "none" else _SHARDED_RANKS)
+    if wrap.offload_activations:
+        wrap = replace(wrap, checkpoint=wrap.checkpoint or 1)
+    if wrap.shard == "none" and world_size > 1:  # several ranks, but nobody asked for sharding
+        wrap = replace(wrap, shard="ddp")
+    if wrap.shard == "oss":
+        if given.get("backend") == "torch":
+            raise InputError("wrap.shard=oss is fairscale's, so it needs wrap.backend=fairscale.")
+        wrap = replace(wrap, backend="fairscale")
+    if "min_params" in given and "policy" not in given:
+        wrap = replace(wrap, policy="size")
+    idle = set(() if wrap.shard == "fsdp" else _FSDP_KEYS)
+    idle |= {"min_params"} if wrap.policy != "size" else set()
+    idle |= {"order"} if not wrap.checkpoint else set()
+    idle |= {"reduce_dtype"} if wrap.shard == "none" else set()
+    idle |= {"backend"} if wrap.shard in ("none", "ddp") and not wrap.checkpoint else set()
+    wrap = replace(wrap, **{key: getattr(Wrap(), key) for key in idle})
+    return wrap, world_size, {f"wrap.{key}" for key in idle}
+
+
+def _require_consistent(spec: Spec) -> None:
+    train, parts = spec.train, spec.world_size * spec.train.accumulate
+    if train.batch_size and train.batch_size % parts:
+        among = f"world_size={spec.world_size}" + f" x train.accumulate={train.accumulate}" * (
+            train.accumulate > 1
+        )
+        raise InputError(
+            f"train.batch_size={train.batch_size} does not divide by {among}. Use a multiple of {parts}."
+        )
+    if spec.wrap.shard_size and spec.world_size % spec.wrap.shard_size:
+        raise InputError(
+            f"wrap.shard_size={spec.wrap.shard_size} does not divide world_size={spec.world_size}."
+        )
+    if train.schedule == "cosine" and train.step_limit is None:
+        raise InputError("train.schedule=cosine needs train.steps, to know where the schedule ends.")
+    endless = train.step_limit is None and train.epochs is None and train.max_seconds is None
+    if endless and train.schedule == "constant":
+        raise InputError(
+            "train.min_lr is never reached with train.schedule=constant. Set a schedule or train.steps."
+        )
+
+
+def twin_of(trial: Trial) -> Trial | None:
+    """The same run in strict fp32. None for a trial that is one."""
+    spec, plain = trial.spec, Train()
+    train = replace(
+        spec.train, **{key: getattr(plain, key) for key in section(dict.fromkeys(SCALER_KEYS), "train")}
+    )
+    exact = spec.wrap.reduce_dtype in (None, "float32")
+    if spec.precision == "fp32" and exact:
+        return None
+    wrap = spec.wrap if exact else replace(spec.wrap, reduce_dtype=None)
+    spec = replace(spec, precision="fp32", wrap=wrap, train=train, fp32_modules=[], cast_modules=[])
+    dropped = (*SCALER_KEYS, *MODULE_KEYS, *(() if exact else ("wrap.reduce_dtype",)))
+    settings = {key: value for key, value in trial.settings.items() if key not in dropped}
+    return Trial(spec, trial.recipe, trial.wrap, settings, added=True)
