@@ -1,0 +1,138 @@
+"""What the page's script needs to show one trial."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ...judging.results import Result, Results
+from ...judging.verdicts import FAILURES
+from ...sweep import Fix, Trial
+from ...workers.precision.modes import MODES
+from ...workers.records import Layer
+from ...workers.spec import comparison_window
+from ..wording import command_line, duration, place, size, title
+from . import series
+from .matrix import UNFINISHED
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if 1e3 <= ratio < 1e6 else f"{ratio:.3g}x"
+
+
+def _share(value: float) -> str:
+    return f"{100 * value:.3g}%"
+
+
+# By metric: its label, and how its value is written.
+FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "peak_bytes": ("Peak memory", size),
+    "step_seconds": ("Step time", duration),
+    "final_loss": ("Final loss", "{:.4g}".format),
+    "twin_gap": ("Gap to twin", "{:+.2g}".format),
+    "twin_tolerance": ("Gap allowed", "{:.2g}".format),
+    "gradient_error": ("Gradient error", _share),
+    "headroom": ("Headroom", times),
+    "overflow_step": ("Overflow step (predicted)", "{:,}".format),
+    "skipped_steps": ("Skipped steps", "{:,}".format),
+    "lr_sensitivity": ("LR sensitivity", "{:.3g}".format),
+}
+
+
+class Details:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._allowance = series.Allowance.among(len(results.finished))
+        self.modules: dict[str, int] = {}  # each name is written once, and then known by its number
+
+    def of(self, trial: Trial) -> dict[str, Any]:
+        named = {"title": title(trial), "seed": trial.spec.seed, "precision": trial.spec.precision}
+        result = self._results.by_id.get(trial.id)
+        if result is None:
+            reason = "It has not finished. The same sweep command with the same --out runs it."
+            return named | {"verdict": UNFINISHED, "reason": reason}
+        measured, fault = result.measured, result.judgement.fault
+        shown = named | {
+            "verdict": result.verdict,
+            "reason": result.judgement.reason,
+            "twin": trial.twin,
+            "emulated": result.emulated,
+            "data": measured.data_source,
+            "fault": fault and vars(fault) | {"place": place(fault)},
+            "traceback": measured.traceback[-4000:] if result.verdict == "error" else "",
+            "warnings": result.warnings,
+            "fix": result.fix and _fix(result.fix),
+            "next": self._next_command(result),
+            "figures": [_figure(result, metric) for metric in FIGURES],
+            "validation": {name: f"{found.values[-1]:.4g}" for name, found in measured.validation.items()},
+            "curves": self._curves(result),
+            "layers": self._layers(result),
+        }
+        return {key: value for key, value in shown.items() if value or key in named}
+
+    def _next_command(self, result: Result) -> str:
+        if result.verdict in ("stable", "skipped") or result.fix:
+            return ""
+        verb = "fix" if result.verdict in FAILURES else "explain"
+        return command_line(["orchestrate", verb, str(self._results.store.folder), result.trial.id])
+
+    def _curves(self, result: Result) -> dict[str, Any] | None:
+        measured, most = result.measured, self._allowance.points
+        if not measured.losses:
+            return None
+        scaled = MODES[result.trial.spec.precision].scale_loss
+        return {
+            "steps": len(measured.losses),
+            "window": comparison_window(len(measured.losses)),
+            "tolerance": result.metrics["twin_tolerance"],
+            "loss": series.curve(measured.losses, most),
+            "gradNorm": series.curve(measured.grad_norms, most),
+            "lossScale": series.curve(measured.loss_scales, most) if scaled else None,
+        }
+
+    def _layers(self, result: Result) -> dict[str, Any] | None:
+        """The twin's activations show how far past the limit a value would have gone."""
+        twin, fault = self._results.twin_of(result), result.judgement.fault
+        own = {layer.name: layer for layer in result.measured.layers}
+        theirs = {layer.name: layer for layer in twin.measured.layers} if twin else {}
+        compute = MODES[result.trial.spec.precision].compute
+        layers = [own.get(name) or Layer(name, compute) for name in theirs | own]
+        if not layers:
+            return None
+        named = {fault.module if fault else "", result.metrics["headroom_module"]}
+        numbers: list[float] = []
+        for layer in series.kept_layers(layers, self._allowance.modules, named):
+            in_twin = theirs.get(layer.name)
+            numbers += (
+                self.modules.setdefault(layer.name, len(self.modules)),
+                layer.dtype != compute,
+                layer.activation_max or math.nan,
+                (in_twin and in_twin.activation_max) or math.nan,
+                layer.gradient_rms or math.nan,
+                layer.gradient_max or math.nan,
+            )
+        return {"count": len(layers), "rows": series.packed(numbers)}
+
+
+def _figure(result: Result, metric: str) -> str:
+    value = result.metrics.get(metric)
+    if value is None or (metric == "skipped_steps" and not value):
+        return ""
+    return FIGURES[metric][1](value)
+
+
+def _fix(fix: Fix) -> dict[str, Any]:
+    notes = []
+    if fix.overrides:
+        seeds = f" on seed{'s' * (len(fix.seeds) > 1)} {', '.join(map(str, fix.seeds))}" if fix.seeds else ""
+        notes.append(f"Verified by training again{seeds}." if fix.verified else "Not verified by training.")
+    if fix.fp32_share:
+        notes.append(f"{_share(fix.fp32_share)} of the parameters run in fp32.")
+    if fix.peak_bytes:
+        extra = f" ({'+' * (fix.extra_bytes > 0)}{size(fix.extra_bytes)})" if fix.extra_bytes else ""
+        notes.append(f"Peak memory is {size(fix.peak_bytes)}{extra}.")
+    return {
+        "overrides": command_line(fix.overrides),
+        "summary": fix.summary,
+        "notes": " ".join(notes),
+        "tried": fix.tried,
+    }

@@ -1,0 +1,81 @@
+"""Fills the page's template. The tables are plain HTML; a script adds the charts and the open trial."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2.utils import htmlsafe_json_dumps
+
+from ...judging.results import Results
+from ...workers import serial
+from ...workers.precision.modes import MODES
+from .. import wording
+from .details import FIGURES, Details
+from .findings import advice_for, troubles_of
+from .matrix import SIGNS, UNFINISHED, Cell, Matrix, matrix_of
+from .tradeoffs import tradeoffs_of
+
+_HERE = Path(__file__).parent
+_LIBRARIES = ("d3-7.9.2.min.js", "plot-0.6.19.min.js")
+_SCRIPTS = ("elements.js", "charts.js", "trial.js", "report.js")
+_MOST_OPEN_ROWS = 30  # with more, each recipe starts folded into one row of counts
+
+
+def render(results: Results) -> str:
+    matrix = matrix_of(results)
+    environment = Environment(
+        loader=FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html").render(
+        sweep=results.sweep,
+        counts=results.counts | ({UNFINISHED: len(results.unfinished)} if results.unfinished else {}),
+        emulated=any(trial.spec.device == "cpu" for trial in results.sweep.trials),
+        advice=[advice_for(recipe, results, matrix) for recipe in matrix.rows],
+        recommended={result.trial.id for result in results.recommended.values()},
+        troubles=troubles_of(results),
+        matrix=matrix,
+        folded=sum(map(len, matrix.rows.values())) > _MOST_OPEN_ROWS,
+        tally=_tally,
+        signs=SIGNS,
+        wording=wording,
+        data=htmlsafe_json_dumps(_data(results, matrix), serial.dumps, separators=(",", ":")),
+        style=_read("templates", "report.css"),
+        licences=_read("vendor", "d3-LICENSE.txt", "plot-LICENSE.txt"),
+        libraries=_read("vendor", *_LIBRARIES),
+        script=_read("templates", *_SCRIPTS),
+    )
+
+
+def _read(folder: str, *names: str) -> str:
+    return "\n".join((_HERE / folder / name).read_text(encoding="utf-8") for name in names)
+
+
+def _tally(rows: dict[str, dict[str, Cell]], precision: str) -> dict[str, int]:
+    counts = Counter(row[precision].verdict for row in rows.values() if precision in row)
+    return {verdict: counts[verdict] for verdict in SIGNS if verdict in counts}
+
+
+def _data(results: Results, matrix: Matrix) -> dict[str, Any]:
+    details = Details(results)
+    trials = {trial.id: details.of(trial) for trial in results.sweep.trials}
+    cells = {recipe: matrix.cells(recipe) for recipe in matrix.rows}
+    tradeoffs = {recipe: tradeoffs_of(found) for recipe, found in cells.items()}
+    return {
+        "trials": trials,
+        "setUps": [[trial.id for trial in cell.trials] for found in cells.values() for cell in found],
+        "recommended": [result.trial.id for result in results.recommended.values()],
+        "modules": list(details.modules),
+        "figures": {metric: label for metric, (label, _) in FIGURES.items()},
+        "formats": {name: mode.format for name, mode in MODES.items()},
+        "signs": SIGNS,
+        "tradeoffs": [
+            {"recipe": recipe, "perRow": found.per_row, "points": found.points}
+            for recipe, found in tradeoffs.items()
+            if found.points
+        ],
+    }

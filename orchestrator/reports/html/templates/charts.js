@@ -1,0 +1,221 @@
+// Every chart, drawn with Observable Plot.
+
+const OWN = "#1f5fbf", TWIN = "#5b6575", BAD = "#c01820", GOOD = "#14663a";
+const TONES = { stable: GOOD, degraded: "#b06f00", broken: BAD };
+const FRAME = { marginLeft: 50, marginRight: 12, marginTop: 14, style: { fontSize: "11px" } };
+const HALO = { stroke: "white", strokeWidth: 3 };
+
+function number(value) {
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "nan" : value > 0 ? "inf" : "-inf";
+  const size = Math.abs(value);
+  return d3.format(size && (size < 1e-3 || size >= 1e6) ? ".2~e" : ",.5~r")(value);
+}
+
+function pointsOf(curve) {
+  if (!curve) return [];
+  const steps = curve.steps && unpacked(curve.steps);
+  return Array.from(unpacked(curve.values), (value, index) => ({ step: steps ? steps[index] : index, value }));
+}
+
+const isFinitePoint = (point) => Number.isFinite(point.value);
+const orGap = (value) => (Number.isFinite(value) ? value : NaN);
+
+function stepAxis(last, width) {
+  const end = Math.max(last, 1);
+  const ticks = d3.ticks(0, end, width / 90).filter(Number.isInteger);
+  return { label: "step", labelArrow: false, domain: [0, end], ticks, tickFormat: "~s", inset: 6 };
+}
+
+// Logarithmic where the values span so much that a spike would flatten the rest.
+function valueAxis(values) {
+  const finite = values.filter(Number.isFinite);
+  const [low = 0, high = 1] = d3.extent(finite);
+  const axis = { label: null, grid: true, tickFormat: number, insetTop: 10 };
+  if (low > 0 && high > 100 * low) return { ...axis, ...decades(low, high) };
+  const margin = low === high ? Math.abs(low) / 10 || 1 : 0;
+  return { ...axis, domain: [low - margin, high + margin], nice: 4, ticks: finite.length ? 4 : [] };
+}
+
+function decades(low, high) {
+  const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
+  const powers = d3.ticks(first, last, 4).filter(Number.isInteger);
+  return { type: "log", domain: [10 ** first, 10 ** last], ticks: powers.map((power) => 10 ** power) };
+}
+
+// A non-finite step has no height, so it is a cross on the top edge, and the line breaks there.
+function curveMarks(points) {
+  const broken = points.filter((point) => !isFinitePoint(point));
+  const line = { x: "step", y: (point) => orGap(point.value) };
+  const title = (point) => `step ${point.step.toLocaleString("en")}: ${number(point.value)}`;
+  const alone = points.filter((_, index) => ![points[index - 1], points[index + 1]].some((p) => p && isFinitePoint(p)));
+  return [
+    Plot.ruleX(broken, { x: "step", stroke: BAD, strokeOpacity: 0.25 }),
+    Plot.line(points, { ...line, stroke: OWN }),
+    Plot.dot(alone, { ...line, fill: OWN, r: 2.5 }),
+    Plot.dot(broken, { x: "step", frameAnchor: "top", symbol: "times", stroke: BAD, r: 4.5, strokeWidth: 2, className: "nonfinite" }),
+    Plot.tip(points, Plot.pointerX({ x: "step", frameAnchor: "top", title })),
+  ];
+}
+
+function lossChart(trial, twin, width) {
+  const own = pointsOf(trial.curves?.loss), theirs = pointsOf(twin?.curves?.loss).filter(isFinitePoint);
+  const { tolerance, steps = 0, window } = trial.curves ?? {};
+  const band = Number.isFinite(tolerance) ? theirs : [];
+  const y = valueAxis([...own, ...theirs].map((point) => point.value));
+  const lower = (point) => Math.max(point.value - tolerance, y.type ? y.domain[0] : -Infinity);
+  if (!y.type && band.length) {
+    y.domain = d3.extent([...y.domain, d3.min(band, lower), d3.max(band, (point) => point.value + tolerance)]);
+  }
+  const judged = band.length ? [Math.max(steps - window, 0)] : [];
+  return Plot.plot({
+    ...FRAME, width, height: 170, y,
+    x: stepAxis(Math.max(steps, twin?.curves?.steps ?? 0) - 1, width),
+    marks: [
+      Plot.rectX(judged, { x1: (step) => step, x2: steps - 1, fill: TWIN, fillOpacity: 0.07 }),
+      Plot.text(judged, { x: steps - 1, text: () => "judged here", frameAnchor: "top", textAnchor: "end", dx: -4, dy: 3, fill: TWIN }),
+      Plot.areaY(band, { x: "step", y1: lower, y2: (point) => point.value + tolerance, fill: TWIN, fillOpacity: 0.25, className: "band" }),
+      curveMarks(own),
+      Plot.line(theirs, { x: "step", y: "value", stroke: "#1c2330", strokeWidth: 1, strokeDasharray: "3 3" }),
+    ],
+  });
+}
+
+function stepChart(curve, width, powersOfTwo = false) {
+  const points = pointsOf(curve), values = points.map((point) => point.value);
+  const [low, high] = d3.extent(values, Math.log2);
+  const ticks = d3.ticks(low - 1, high + 1, 3).filter(Number.isInteger).map((power) => 2 ** power);
+  const y = powersOfTwo
+    ? { label: null, grid: true, type: "log", domain: [2 ** (low - 1), 2 ** (high + 1)], ticks, tickFormat: number }
+    : valueAxis(values);
+  return Plot.plot({ ...FRAME, width, height: 115, x: stepAxis(points.at(-1).step, width), y, marks: curveMarks(points) });
+}
+
+function layersOf(trial) {
+  const numbers = unpacked(trial.layers.rows);
+  return d3.range(numbers.length / 6).map((index) => {
+    const [module, otherFormat, activation, twin, rms, largest] = numbers.subarray(6 * index, 6 * index + 6);
+    return { index, name: data.modules[module], otherFormat, activation, twin, rms, largest };
+  });
+}
+
+// Runs of modules in one block, such as encoder.layers.3, which stripe and label the axis.
+function blocksOf(layers) {
+  const blocks = [];
+  for (const { index, name } of layers) {
+    const block = name.match(/^.*?\.\d+(?=\.|$)/)?.[0] ?? name.split(".")[0];
+    if (blocks.at(-1)?.name !== block) blocks.push({ name: block, start: index - 0.5 });
+    blocks.at(-1).end = index + 0.5;
+  }
+  return blocks;
+}
+
+// Only fp16's limits are near enough to share an axis with real values. Others are drawn once values approach them.
+function rangeChart(trial, layers, { values, marks, title, width }) {
+  const format = data.formats[trial.precision], half = data.formats["fp16-mixed"];
+  const finite = values.filter((value) => value > 0 && Number.isFinite(value));
+  const near = format.label === "fp16" || d3.max(finite) > 1e30 || d3.min(finite) < 1e-30;
+  const { label, largest, smallest } = near ? format : half;
+  const note = near ? "" : ", for comparison";
+  const limits = [
+    { value: largest, text: `${label} overflows above ${number(largest)}${note}`, dy: -7 },
+    { value: smallest, text: `${label} flushes to zero below ${number(smallest)}${note}`, dy: 8 },
+  ];
+  const blocks = blocksOf(layers), fits = (block) => ((block.end - block.start) / layers.length) * (width - 62) / 5.6;
+  const shortName = (block) => [block.name, block.name.split(".").at(-1), ""].find((name) => name.length <= fits(block));
+  const faulty = layers.filter((layer) => trial.fault?.module && layer.name === trial.fault.module);
+  const tone = near ? BAD : TWIN;
+  return Plot.plot({
+    ...FRAME, width, height: 160, marginBottom: 18,
+    x: { axis: null, domain: [-0.5, layers.length - 0.5] },
+    y: { label: null, tickFormat: number, ...decades(d3.min([...finite, smallest]) / 10, d3.max([...finite, largest]) * 10) },
+    marks: [
+      Plot.rectX(blocks.filter((_, index) => index % 2), { x1: "start", x2: "end", fill: TWIN, fillOpacity: 0.07 }),
+      Plot.text(blocks, { x: (block) => (block.start + block.end) / 2, text: shortName, frameAnchor: "bottom", dy: 14, fill: TWIN }),
+      Plot.ruleY(limits, { y: "value", stroke: tone, strokeDasharray: near ? null : "2 3" }),
+      Plot.ruleX(faulty, { x: "index", stroke: BAD, strokeWidth: 9, strokeOpacity: 0.18 }),
+      marks,
+      limits.map(({ value, text, dy }) => Plot.text([text], { y: value, dy, dx: 2, frameAnchor: "left", fill: tone, ...HALO })),
+      faulty.map(({ index, name }) => Plot.text([`fault: ${name}`], {
+        x: index, frameAnchor: "top", dy: -13, fill: BAD, fontWeight: 700,
+        textAnchor: ["start", "middle", "end"][Math.floor((3 * index) / layers.length)],
+      })),
+      Plot.tip(layers, Plot.pointerX({ x: "index", frameAnchor: "middle", lineWidth: 40, title: (layer) => `${layer.name || "the model"}\n${title(layer)}` })),
+    ],
+  });
+}
+
+const measuredOr = (value) => (Number.isNaN(value) ? "none" : number(value));
+
+function activationChart(trial, layers, width) {
+  const r = layers.length > 120 ? 1.6 : 2.4;
+  return rangeChart(trial, layers, {
+    width,
+    values: layers.flatMap((layer) => [layer.activation, layer.twin]),
+    title: (layer) => `largest finite: ${measuredOr(layer.activation)}${layer.otherFormat ? " (in another format)" : ""}\nin the twin: ${measuredOr(layer.twin)}`,
+    marks: [
+      Plot.dot(layers, { x: "index", y: (layer) => orGap(layer.twin), r: r + 1.4, stroke: TWIN, strokeWidth: 0.8 }),
+      Plot.dot(layers, { x: "index", y: (layer) => orGap(layer.activation), r, fill: OWN, symbol: (layer) => (layer.otherFormat ? "triangle" : "circle") }),
+    ],
+  });
+}
+
+// The format sees gradients after the loss scale has multiplied them.
+function gradientChart(trial, layers, scale, width) {
+  const [low, high] = [(layer) => orGap(layer.rms * scale), (layer) => orGap(layer.largest * scale)];
+  return rangeChart(trial, layers, {
+    width,
+    values: layers.flatMap((layer) => [low(layer), high(layer)]),
+    title: (layer) => `RMS: ${measuredOr(low(layer))}\nlargest: ${measuredOr(high(layer))}`,
+    marks: [Plot.ruleX(layers, { x: "index", y1: low, y2: high, stroke: OWN, strokeWidth: 2.5, strokeLinecap: "round" })],
+  });
+}
+
+function tradeoffChart({ points, perRow }, width, isRecommended) {
+  const bytes = (value) => `${d3.format(".3~s")(value)}B`, seconds = (value) => `${d3.format(".3~s")(value)}s`;
+  const axis = (key, tickFormat) => {
+    const [low, high] = d3.extent(points, (point) => point[key]);
+    const spread = high > 30 * low ? decades(low, high) : { domain: [0, 1.12 * high], ticks: 5 };
+    return { ...spread, tickFormat, grid: true, labelArrow: false };
+  };
+  const at = { x: "seconds", y: "peak_bytes" }, front = points.filter((point) => point.on_front);
+  const chosen = points.filter((point) => isRecommended(point.id));
+  const time = document.body.dataset.timeLabel;
+  const frame = {
+    ...FRAME, width, height: 225, marginTop: 24, marginBottom: 36,
+    x: { ...axis("seconds", seconds), label: perRow ? `${time} (times devices, per row of a batch)` : time },
+    y: { ...axis("peak_bytes", bytes), label: "Peak memory" },
+  };
+  const [x, y] = [Plot.scale({ x: { ...frame.x, range: [50, width - 12] } }), Plot.scale({ y: { ...frame.y, range: [189, 24] } })];
+  const labels = spacedLabels([...chosen, ...front, ...(points.length <= 12 ? points : [])], x.apply, y.apply, width);
+  return Plot.plot({
+    ...frame,
+    marks: [
+      Plot.line(front, { ...at, stroke: GOOD, curve: "step-after", className: "front" }),
+      Plot.dot(chosen, { ...at, r: 9, stroke: GOOD, fill: "#e2f4e8" }),
+      Plot.text(points, {
+        ...at, fontSize: 13, fontWeight: 700, href: (point) => `#${point.id}`,
+        text: (point) => (isRecommended(point.id) ? "★" : data.signs[point.verdict]),
+        fill: (point) => TONES[point.verdict] ?? TWIN,
+      }),
+      labels.map(({ point, side }) => Plot.text([point], { ...at, text: "label", dx: 12 * side, textAnchor: side > 0 ? "start" : "end", pointerEvents: "none", fill: "#1c2330", ...HALO })),
+      Plot.tip(points, Plot.pointer({ ...at, pointerEvents: "none", title: (point) => `${point.label}: ${point.verdict}\n${bytes(point.peak_bytes)}, ${seconds(point.seconds)}` })),
+    ],
+  });
+}
+
+// In order of importance, each label takes a free side of its point, or is left to the tooltip.
+function spacedLabels(points, x, y, width) {
+  const taken = points.map((point) => ({ from: x(point.seconds) - 5, to: x(point.seconds) + 5, top: y(point.peak_bytes) }));
+  const placed = [];
+  for (const point of new Set(points)) {
+    const [centre, top, length] = [x(point.seconds), y(point.peak_bytes), 5.6 * point.label.length];
+    const free = [{ side: -1, from: centre - 12 - length }, { side: 1, from: centre + 12 }]
+      .map((box) => ({ ...box, point, top, to: box.from + length }))
+      .find((box) => box.from > 50 && box.to < width && !taken.some((other) => Math.abs(other.top - top) < 11 && other.from < box.to && box.from < other.to));
+    if (free) {
+      taken.push(free);
+      placed.push(free);
+    }
+  }
+  return placed;
+}

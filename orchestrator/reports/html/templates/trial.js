@@ -1,0 +1,111 @@
+// The pane that shows one trial.
+
+const setUpOf = new Map(data.setUps.flatMap((ids) => ids.map((id) => [id, ids])));
+
+function seedTabs(id) {
+  const tab = (other) => {
+    const { verdict, seed } = data.trials[other];
+    return element("a", { href: `#${other}`, "aria-current": other === id, title: verdict }, verdictLabel(verdict, `seed ${seed}`));
+  };
+  return setUpOf.get(id).length > 1 && element("nav", { "aria-label": "Seeds" }, setUpOf.get(id).map(tab));
+}
+
+function faultBox({ fault, verdict }) {
+  if (!fault) return null;
+  const where = [fault.op, `${fault.phase}, step ${fault.step}`].filter(Boolean).join(" · ");
+  return element("div", { class: `box fault ${verdict}` },
+    element("h3", {}, fault.place),
+    element("p", { class: "quiet" }, where, fault.source && [" · ", element("code", {}, fault.source)]),
+    element("p", {}, fault.message));
+}
+
+function fixBox({ fix, next }) {
+  if (!fix) return next && element("p", {}, "Next: ", copyable(next));
+  return element("div", { class: `box fix ${fix.overrides ? "stable" : ""}` },
+    element("h3", {}, fix.overrides ? "Fix" : "No fix was found"),
+    element("p", {}, fix.summary),
+    fix.overrides && element("p", {}, copyable(fix.overrides)),
+    element("small", {}, fix.notes),
+    fix.tried.length > 0 && element("small", {}, `Did not help: ${fix.tried.join("; ")}`));
+}
+
+function figureLabel(metric) {
+  return metric === "step_seconds" ? document.body.dataset.timeLabel : data.figures[metric];
+}
+
+function figureList({ figures = [], validation = {} }) {
+  const pairs = [
+    ...Object.keys(data.figures).map((metric, index) => [figureLabel(metric), figures[index]]),
+    ...Object.entries(validation).map(([name, value]) => [`Validation ${name}`, value]),
+  ];
+  const item = ([label, value]) => value && element("div", {}, element("dt", {}, label), element("dd", {}, value));
+  return element("dl", { class: "figures" }, pairs.map(item));
+}
+
+function captioned(title, notes, chart) {
+  return element("div", {}, element("h3", {}, title), element("small", {}, notes.filter(Boolean).join(" · ")), chart);
+}
+
+function nonFiniteNote(curve) {
+  const first = pointsOf(curve).find((point) => !isFinitePoint(point));
+  return first && `✕ non-finite, first at step ${first.step.toLocaleString("en")}`;
+}
+
+function curveCharts(trial, width) {
+  const { curves } = trial, twin = data.trials[trial.twin];
+  if (!curves) return [trial.verdict !== "unfinished" && element("p", { class: "quiet" }, "No step finished, so there are no curves.")];
+  const notes = [
+    twin?.curves && `solid: this trial · dashed: its fp32 twin`,
+    Number.isFinite(curves.tolerance) && `band: twin ± ${number(+curves.tolerance.toPrecision(2))}`,
+    nonFiniteNote(curves.loss),
+    curves.loss.steps && `${curves.steps.toLocaleString("en")} steps, thinned to their highs and lows`,
+  ];
+  const charts = [captioned("Loss", notes, lossChart(trial, twin, width))];
+  if (curves.steps > 1) {
+    const each = curves.lossScale ? (width - 16) / 2 : width;
+    charts.push(element("div", { class: "pair" },
+      captioned("Gradient norm", [nonFiniteNote(curves.gradNorm) ?? "finite at every step"], stepChart(curves.gradNorm, each)),
+      curves.lossScale && captioned("Loss scale", ["halves after each skipped step"], stepChart(curves.lossScale, each, true))));
+  }
+  return charts;
+}
+
+function layerCharts(trial, width) {
+  if (!trial.layers) return [];
+  const layers = layersOf(trial), has = (key) => layers.some((layer) => layer[key]);
+  const format = data.formats[trial.precision];
+  const scale = pointsOf(trial.curves?.lossScale).at(-1)?.value ?? 1;
+  const notes = [
+    has("activation") && "● largest finite value",
+    has("otherFormat") && "▲ in another format",
+    has("twin") && "○ in the fp32 twin",
+    format.label !== "fp16" && `${format.label} holds ${number(format.smallest)} to ${number(format.largest)}`,
+    layers.length < trial.layers.count && `the ${layers.length} most extreme of ${trial.layers.count} modules`,
+  ];
+  const scaled = ["RMS to largest, at the last probe", scale !== 1 && `times the loss scale of ${number(scale)}`];
+  return [
+    (has("activation") || has("twin")) && captioned("Activations, module by module", notes, activationChart(trial, layers, width)),
+    has("rms") && captioned("Gradients, module by module", scaled, gradientChart(trial, layers, scale, width)),
+  ];
+}
+
+function trialPane(id, width) {
+  const trial = data.trials[id];
+  return element("div", {},
+    element("button", { class: "close", "data-close": "" }, "Close"),
+    element("h2", {}, trial.title),
+    element("p", {}, verdictLabel(trial.verdict), ` ${trial.reason ?? ""}`),
+    seedTabs(id),
+    faultBox(trial),
+    fixBox(trial),
+    (trial.warnings ?? []).map((warning) => element("p", { class: "warning" }, `⚠ ${warning}`)),
+    trial.traceback && element("pre", {}, trial.traceback),
+    figureList(trial),
+    curveCharts(trial, width),
+    layerCharts(trial, width),
+    element("p", {}, element("small", {},
+      `Trial ${id}`,
+      trial.emulated && " · emulated on a CPU",
+      trial.data && ` · trained on ${trial.data}`,
+      trial.twin in data.trials && [" · ", element("a", { href: `#${trial.twin}` }, "open its twin")])));
+}

@@ -1,0 +1,51 @@
+"""Memory against time for one recipe's set-ups, and which of them no other beats on both."""
+
+import math
+from dataclasses import dataclass
+from statistics import median
+
+from ..wording import variant
+from .matrix import Cell
+
+
+@dataclass(frozen=True)
+class Point:
+    id: str
+    label: str
+    verdict: str
+    seconds: float
+    peak_bytes: int
+    on_front: bool
+
+
+@dataclass(frozen=True)
+class Tradeoffs:
+    per_row: bool  # batches or world sizes differ, so time is that of all devices for one row of a batch
+    points: list[Point]  # fastest first
+
+
+def tradeoffs_of(cells: list[Cell]) -> Tradeoffs:
+    timed = [
+        (cell, results)
+        for cell in cells
+        if (results := [r for r in cell.results if r.metrics["step_seconds"] and r.metrics["peak_bytes"]])
+    ]
+    shapes = [
+        (results[0].trial.spec.world_size, results[0].metrics["batch_size"] or 1) for _, results in timed
+    ]
+    per_row = len(set(shapes)) > 1
+    placed = [
+        (
+            median(result.metrics["step_seconds"] for result in results) * (ranks / rows if per_row else 1),
+            max(result.metrics["peak_bytes"] for result in results),
+            cell,
+        )
+        for (cell, results), (ranks, rows) in zip(timed, shapes, strict=True)
+    ]
+    points, least = [], math.inf
+    for seconds, peak, cell in sorted(placed, key=lambda place: place[:2]):
+        on_front = cell.verdict == "stable" and peak < least
+        least = peak if on_front else least
+        label = f"{cell.trial.spec.precision} {variant(cell.trial)}".strip()
+        points.append(Point(cell.trial.id, label, cell.verdict, seconds, peak, on_front))
+    return Tradeoffs(per_row, points)
