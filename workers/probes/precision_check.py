@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,15 @@ from ..diagnosis.replay import Observer, Outcome, Replayer, gradient_error, squa
 from ..precision.policy import Policy
 from ..records import Fault, GradientCheck
 from ..tensors import floats_in, relative_error, sample
+from .choices import Choices
 
 _FLUSHED_SHARE = 0.5
 
 
 class ModuleOutputs(Observer):
-    def __init__(self) -> None:
+    def __init__(self, choices: Choices | None = None) -> None:
         self.samples: dict[str, Tensor] = {}
+        self._choices = choices
 
     @contextmanager
     def forward(self, model: nn.Module) -> Iterator[None]:
@@ -29,7 +31,7 @@ class ModuleOutputs(Observer):
             if name not in self.samples and (tensors := floats_in(output)):
                 self.samples[name] = sample(tensors[0], 4096)
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, self._choices or nullcontext():
             for name, module in model.named_modules():
                 hooks.enter_context(
                     module.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
@@ -53,6 +55,12 @@ def compare_with_fp32(
     if not own.sound or not fp32.sound:
         return Comparison(GradientCheck(moment.step), None, own)
     error = gradient_error(own.gradients, fp32.gradients, least_norm)
+    if error > policy.mode.format.gradient_tolerance / 4:
+        replayer.run(moment, policy, ModuleOutputs(choices := Choices()))
+        if choices.made:
+            fp32_outputs = ModuleOutputs(Choices(choices.made, policy.mode.format.output_tolerance))
+            fp32 = replayer.run(moment, replayer.fp32, fp32_outputs)
+            error = gradient_error(own.gradients, fp32.gradients, least_norm)
     output_error = max(
         (
             relative_error(outputs.samples.get(name, value), value)
