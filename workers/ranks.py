@@ -1,6 +1,8 @@
 """The processes of one trial, and what they tell each other outside the model's own collectives."""
 
 import os
+import socket
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +39,22 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return bool(self.total(torch.tensor(float(flag)))) if self.size > 1 else flag
 
+    def any_each(self, flags: list[bool]) -> list[bool]:
+        """Agreed on the host, so that no GPU is waited for."""
+        values = torch.tensor(flags, dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values.bool().tolist()
+
+    def apart(self, place: str) -> list[str]:
+        """The places that the ranks have reached, if they are not all at the same one."""
+        if self.size == 1:
+            return []
+        mark = zlib.crc32(place.encode())
+        extremes = torch.tensor([mark, -mark])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        return sorted(set(self.gather(place))) if sum(extremes.tolist()) else []
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
@@ -61,7 +79,7 @@ def join(job: Job) -> Ranks:
         torch.cuda.set_device(device)
     if spec.world_size > 1 or spec.wrap.shard != "none":
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        if job.rendezvous is None or job.rendezvous.startswith("127.0.0.1:"):
+        if job.rendezvous is None or job.rendezvous.startswith(("127.0.0.1:", "/")):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
         dist.init_process_group(
             backend, store=_store(job), rank=job.rank, world_size=spec.world_size, timeout=_PATIENCE
@@ -72,8 +90,15 @@ def join(job: Job) -> Ranks:
 def _store(job: Job) -> dist.Store:
     if job.rendezvous is None:
         return dist.HashStore()
+    if job.rendezvous.startswith("/"):
+        return dist.FileStore(job.rendezvous, job.spec.world_size)
     host, _, port = job.rendezvous.rpartition(":")
-    return dist.TCPStore(host, int(port), job.spec.world_size, job.rank == 0, timeout=timedelta(minutes=10))
+    listener = None
+    if job.rank == 0 and host == "127.0.0.1":  # left to itself, the store listens on every interface
+        listener = socket.create_server((host, int(port)), backlog=job.spec.world_size + 128).detach()
+    return dist.TCPStore(
+        host, int(port), job.spec.world_size, job.rank == 0, timedelta(minutes=10), master_listen_fd=listener
+    )
 
 
 @contextmanager
