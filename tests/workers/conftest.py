@@ -1,4 +1,4 @@
-"""Runs trials as the product does: each rank in a fresh process, forked from a server that has only imported."""
+"""Runs trials with each rank in a fresh process, forked from a server that has only imported."""
 
 import multiprocessing
 import os

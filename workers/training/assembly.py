@@ -16,14 +16,16 @@ from ..precision.modes import MODES
 from ..precision.policy import Policy
 from ..precision.scaling import LossScaler
 from ..probes.recomputation import RecomputationWatch
-from ..ranks import Ranks
+from ..ranks import Ranks, alone
 from ..records import Measurements
 from ..spec import Spec, Wrap
+from ..wrapping import limits
 from ..wrapping.checkpointing import add_checkpointing
 from ..wrapping.layout import lay_out
 from ..wrapping.parallel import DataParallel, Unsharded
 from ..wrapping.skeleton import build_skeleton
 from . import init_from, optimizers
+from .batches import BatchStream
 from .core import Trainer
 
 _REPLICA_SEED_STRIDE = 7919
@@ -40,6 +42,11 @@ def load_recipe(spec: Spec) -> Recipe:
 def build(recipe: Recipe, spec: Spec, start: init_from.Start | None = None) -> nn.Module:
     randomness.seed_host(spec.seed)
     model = recipe.build()
+    if any(
+        map(nn.parameter.is_lazy, model.parameters())
+    ):  # a lazy module makes its weights at its first call
+        with torch.no_grad(), alone():
+            recipe.loss(model.eval(), next(BatchStream(recipe, spec)))
     if start is not None:
         init_from.load_weights(model, start)
     return model.train()
@@ -47,6 +54,7 @@ def build(recipe: Recipe, spec: Spec, start: init_from.Start | None = None) -> n
 
 def set_up(spec: Spec, recipe: Recipe, ranks: Ranks, measured: Measurements) -> Trainer:
     Policy.of(spec, ranks.device).require_hardware()
+    limits.require_known(spec)
     randomness.seed_all(spec.seed, ranks.device, ranks.rank)
     start = init_from.read_start(spec.train.init_from) if spec.train.init_from else None
     model = None
@@ -128,16 +136,21 @@ def assemble(
     if spec.train.compile:
         _compile([model.get_submodule(name) for name in layout.blocks] or [model], ranks.device)
     watch = RecomputationWatch(names, policy.mode.format.wrap_tolerance / 4, not spec.train.compile)
-    for name in layout.checkpointed:
-        add_checkpointing(model.get_submodule(name), spec.wrap, ranks.device, watch)
+
+    def checkpoint_blocks() -> None:
+        for name in layout.checkpointed:
+            add_checkpointing(model.get_submodule(name), spec.wrap, ranks.device, watch)
 
     optimizer = optimizers.create(recipe, model, spec)
     name_of: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     order = [name_of.get(p) for group in optimizer.param_groups for p in group["params"]]
     if None in order:
         raise ValueError("optimizer() holds a tensor that is not a parameter of the model")
+    limits.require_possible(spec, model, optimizer)
     parallel = parallelism(model, layout, spec.wrap, ranks)
-    parallel.spread()
+    stages = (checkpoint_blocks, parallel.spread)
+    for stage in stages if spec.wrap.order == "inside" else reversed(stages):
+        stage()
 
     updated = {}
     for name in filter(None, order):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,12 +49,13 @@ class Trainer:
         shares = batches.shares(self.recipe, parts)
         mine = range(self.ranks.rank * micro_batches, (self.ranks.rank + 1) * micro_batches)
         total = torch.zeros((), device=self.ranks.device)
+        self.parallel.checks_order = self.ranks.device.type == "cpu" or self.recomputation.active
         for index in mine:
-            with nullcontext() if index == mine[-1] else self.parallel.accumulating():
+            with self.parallel.passing(last=index == mine[-1]):
                 self.phase = "forward"
                 placed = self.policy.place(parts[index])
                 with watch(), self.policy.autocast():
-                    loss = self.recipe.loss(self.model, placed).float()
+                    loss = self.parallel.call(partial(self.recipe.loss, self.model, placed)).float()
                 self.phase = "backward"
                 (loss * (shares[index] * self.ranks.size * self.scaler.scale)).backward()
             if shares[index]:  # a part with no tokens has a loss of 0/0
@@ -95,7 +97,8 @@ class Trainer:
             torch._foreach_mul_(list(self.gradients().values()), limit / (grad_norm + 1e-6))
         for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
             group["lr"] = rate * lr_factor(self.spec.train, self.updates)
-        self.optimizer.step()
+        with self.parallel.updating():
+            self.optimizer.step()
         self.publish()
         self.updates += 1
 

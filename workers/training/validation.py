@@ -1,6 +1,7 @@
 """The held-out loss and the task's own metrics, in the trial's precision."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import islice
 from math import exp
 
@@ -13,7 +14,7 @@ from .core import Trainer
 
 def validate(trainer: Trainer) -> dict[str, float]:
     """Every rank must call this. Ranks split each batch; one too small for that is done by all."""
-    recipe, ranks, model = trainer.recipe, trainer.ranks, trainer.model
+    recipe, ranks, model, call = trainer.recipe, trainer.ranks, trainer.model, trainer.parallel.call
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -25,14 +26,13 @@ def validate(trainer: Trainer) -> dict[str, float]:
             weight = recipe.weight(part)
             weight = max(batches.rows(part), 1) if weight is None else weight
             with trainer.policy.autocast():
-                loss = recipe.loss(model, trainer.policy.place(part)).item()
-                metrics = recipe.evaluate(model, trainer.policy.place(part))
+                loss = call(partial(recipe.loss, model, trainer.policy.place(part))).item()
+                metrics = call(partial(recipe.evaluate, model, trainer.policy.place(part)))
             for name, pair in {"loss": (loss * weight if weight else 0.0, weight), **metrics}.items():
                 for index, value in enumerate(pair):
                     totals[name][index] += float(value) / (1 if divides else ranks.size)
     for module, training in modes.items():
         module.training = training
-    trainer.parallel.after_validation()
     results = {}
     for name, pair in totals.items():
         total, count = ranks.total(torch.tensor(pair, dtype=torch.float64)).tolist()

@@ -1,7 +1,9 @@
 """Activation checkpointing for one block, with its buffers updated once and its recomputation watched."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ..probes.memory import off_device
 from ..probes.recomputation import RecomputationWatch
 from ..spec import Wrap
-from ..tensors import map_tensors, tensors_in
+from ..tensors import tensors_in
 
 Buffers = list[tuple[dict[str, Any], str, Tensor]]
 
@@ -25,9 +27,10 @@ def add_checkpointing(block: nn.Module, wrap: Wrap, device: torch.device, watch:
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return plain(*args, **kwargs)
-        # Only positional tensors are saved through hooks, and so can be offloaded.
-        tensors = list(tensors_in((args, kwargs)))
-        call = _Call(block, plain, map_tensors(lambda _: _HOLE, (args, kwargs)), device, watch)
+        # Only positional tensors are saved through hooks, and so can be offloaded. One that is passed twice
+        # must stay one: MultiheadAttention takes another path when its query is not its key.
+        tensors = list(dict.fromkeys(tensors_in((args, kwargs))))
+        call = _Call(block, plain, (args, kwargs), tensors, device, watch)
         if wrap.backend == "fairscale":
             from .fairscale_backend import checkpoint_call
 
@@ -41,7 +44,29 @@ def add_checkpointing(block: nn.Module, wrap: Wrap, device: torch.device, watch:
     setattr(block, method, checkpointed)
 
 
-_HOLE = torch.empty(0, device="meta")
+@dataclass(frozen=True)
+class _Hole:
+    index: int
+
+
+def _copied(value: Any, change: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+    """Containers and plain objects as they are now, since a block may add to one, as to a key-value cache."""
+    if isinstance(value, Tensor | _Hole):
+        return change(value)
+    if id(value) in seen:
+        return seen[id(value)]
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+        items = [_copied(item, change, seen) for item in value]
+        return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+    has_state = type(value).__new__ is object.__new__ and hasattr(value, "__dict__") and not callable(value)
+    if not (has_state or isinstance(value, list | dict)):
+        return value
+    twin = seen[id(value)] = copy.copy(value)
+    for table, source in ((twin, value), (getattr(twin, "__dict__", {}), getattr(value, "__dict__", {}))):
+        if isinstance(source, list | dict):
+            for key, item in list(source.items() if isinstance(source, dict) else enumerate(source)):
+                table[key] = _copied(item, change, seen)
+    return twin
 
 
 class _Call:
@@ -51,11 +76,14 @@ class _Call:
         self,
         block: nn.Module,
         plain: Callable[..., Any],
-        shape: Any,
+        arguments: Any,
+        tensors: list[Tensor],
         device: torch.device,
         watch: RecomputationWatch,
     ) -> None:
-        self.block, self.plain, self.shape, self.watch = block, plain, shape, watch
+        self.block, self.plain, self.arguments, self.watch = block, plain, arguments, watch
+        holes = {tensor: _Hole(index) for index, tensor in enumerate(tensors)}
+        self.outline = _copied(arguments, lambda tensor: holes.get(tensor, tensor), {})
         # fairscale restores only whether CUDA's autocast was on, not its dtype.
         kind = device.type
         self.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -63,15 +91,18 @@ class _Call:
         self.outputs: list[tuple[nn.Module, Tensor]] = []
 
     def __call__(self, *tensors: Tensor) -> Any:
-        given = iter(tensors)
-        args, kwargs = map_tensors(lambda _: next(given), self.shape)
         if self.buffers is None:
+            (args, kwargs), self.arguments = (
+                self.arguments,
+                None,
+            )  # the caller's own, as it may read them after
             with off_device():
                 self.buffers = [(table, name, value.clone()) for table, name, value in _buffers(self.block)]
             with self.watch.recording(self.block, self.outputs):
                 output = self.watch.saw(self.block, self.plain(*args, **kwargs), self.outputs)
             self.watch.note_updated(self.block, self.buffers)
             return output
+        args, kwargs = _copied(self.outline, lambda x: tensors[x.index] if isinstance(x, _Hole) else x, {})
         again: list[tuple[nn.Module, Tensor]] = []
         with _swapped(self.buffers), torch.autocast(*self.autocast), self.watch.recording(self.block, again):
             output = self.watch.saw(self.block, self.plain(*args, **kwargs), again)

@@ -1,22 +1,29 @@
 """fairscale's checkpoint_wrapper, OSS with ShardedDataParallel, and FullyShardedDataParallel."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from fairscale.nn import FullyShardedDataParallel, ShardedDataParallel, checkpoint_wrapper
+from fairscale.nn import ShardedDataParallel, checkpoint_wrapper
 from fairscale.optim import OSS
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..records import CannotRun
 from ..tensors import map_tensors, tensors_in
-from .fairscale_patches import patch_for_cpu
-from .parallel import Unsharded, receive_weights, route_calls
+from . import fairscale_patches
+from .parallel import Pass, Unsharded
+from .units import ShardedInUnits
+
+T = TypeVar("T")
+_END = "the end of backward"
+_BUCKET_MEGABYTES = 25
+
+warnings.filterwarnings("ignore", module=r"fairscale\.")  # of torch's deprecations, at every step
 
 
 class _Holder(nn.Module):
@@ -40,7 +47,17 @@ def checkpoint_call(block: nn.Module, call: Callable[..., Any], tensors: list[Te
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that no input needs a gradient, which fairscale handles
         results = iter(holder(*tensors))
+    # That pass cached its 16-bit weights without a gradient, and a later module may share them.
+    torch.clear_autocast_cache()
     return map_tensors(lambda _: next(results), holder.output)
+
+
+def _require_same_order(parallel: Unsharded, place: str) -> None:
+    if parallel.checks_order and (apart := parallel.ranks.apart(place)):
+        raise CannotRun(
+            f"fairscale needs all ranks to use the same parameters, but one reached {apart[0]} and another "
+            f"{apart[1]}. torch's ddp and fsdp allow that."
+        )
 
 
 class _NoOptimizer(Optimizer):
@@ -69,12 +86,29 @@ class OptimizerSharded(Unsharded):
         self._owner = {
             parameter: rank for shard in self._shards for parameter, rank in shard._param_to_rank.items()
         }
-        logging.getLogger().setLevel(logging.ERROR)  # it warns of unused parameters at every step
         # With buckets, a parameter that LayerDrop left unused would get a zero gradient and so an update.
         self._ddp = ShardedDataParallel(
-            self.model, self._shards, reduce_buffer_size=0, reduce_fp16=self.wrap.reduce_dtype == "float16"
+            Pass(self.model),
+            self._shards,
+            broadcast_buffers=False,  # it would do so before the last micro-batch, not the first
+            reduce_buffer_size=0,
+            reduce_fp16=self.wrap.reduce_dtype == "float16",
         )
-        route_calls(self.model, self._ddp)
+        self._ddp.refresh_trainable()
+        self._buffers_shared = False
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(self._reached, name))
+
+    def _reached(self, name: str, parameter: Tensor) -> None:
+        if not self._ddp._should_accumulate_grads:
+            _require_same_order(self, name)
+
+    def call(self, function: Callable[[], T]) -> T:
+        if not self._buffers_shared:
+            self._ddp.sync_buffers(blocking=True)
+            self._buffers_shared = True
+        return self._ddp(function)
 
     def updates(self, name: str) -> bool:
         return self._owner.get(self.parameters[name]) == self.ranks.rank
@@ -82,16 +116,27 @@ class OptimizerSharded(Unsharded):
     def copies(self, name: str) -> int:
         return 1
 
-    def accumulating(self) -> AbstractContextManager[Any]:
-        return self._ddp.no_sync()
+    @contextmanager
+    def passing(self, last: bool) -> Iterator[None]:
+        with nullcontext() if last and not self.layout.nests_backward(self.wrap) else self._ddp.no_sync():
+            yield
 
     def after_backward(self) -> None:
-        # A parameter that only earlier micro-batches used has not been reduced yet.
-        for parameter, reduce in zip(self._ddp._trainable_params, self._ddp._manual_reduce, strict=True):
-            if parameter.grad is not None:
-                self._ddp._bucket_flush_callback_set = True
+        """Reduces what the last backward did not, such as a block that only an earlier micro-batch ran."""
+        _require_same_order(self, _END)
+        ddp = self._ddp
+        ddp._consume_work_handles()
+        waiting = zip(ddp._trainable_params, ddp._grad_to_be_reduced, strict=True)
+        pending = self.ranks.any_each([left and parameter.grad is not None for parameter, left in waiting])
+        ddp._bucket_flush_callback_set = True
+        for parameter, reduce, is_pending in zip(
+            ddp._trainable_params, ddp._manual_reduce, pending, strict=True
+        ):
+            if is_pending:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 reduce()
-        self._ddp._consume_work_handles()
+        ddp._consume_work_handles()
+        self._buffers_shared = False
 
     def after_update(self) -> None:
         for shard in self._shards:
@@ -104,44 +149,90 @@ class OptimizerSharded(Unsharded):
         return box[0]
 
 
-class FairscaleFullySharded(Unsharded):
-    sharded = True
+class _Unit(fairscale_patches.PatchedUnit):
+    """Tells `reached` of each place in backward that leads to a collective."""
 
+    reached: Callable[[Tensor | None], None]
+
+    def _post_backward_hook(self, parameter: Tensor, *unused: Any) -> None:
+        self.reached(parameter)
+        super()._post_backward_hook(parameter, *unused)
+
+    def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
+        if self.params and torch._C._current_graph_task_id() != -1:
+            self.reached(self.params[0])
+        return super()._rebuild_full_params(force_full_precision)
+
+    def _wait_for_post_backward(self) -> None:
+        self.reached(None)
+        super()._wait_for_post_backward()
+
+
+class _Direct(nn.Module):
+    """What a unit wraps in its module's place, so that the user's model keeps its own modules and names."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.forward = module, module._call_impl
+
+
+class FairscaleFullySharded(ShardedInUnits):
     def spread(self) -> None:
         if self.ranks.device.type == "cpu":
-            patch_for_cpu()
+            fairscale_patches.do_without_streams()
+            fairscale_patches.do_without_nccl()
+        self._names = {parameter: name for name, parameter in self.parameters.items()}
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        done: set[Tensor] = set()
-        # Inner units first, or the root's unit takes all their parameters.
-        for name in self.layout.units:
-            self.model.set_submodule(name, self._unit(self.model.get_submodule(name), done))
-        route_calls(self.model, self._unit(self.model, done))
+        self._megabytes = sum(map(torch.numel, self.parameters.values())) * 4 / 2**20
+        self._units: dict[str, _Unit] = {}
+        self._unit_of: dict[Tensor, str] = {}
+        super().spread()
 
-    def _unit(self, module: nn.Module, done: set[Tensor]) -> nn.Module:
-        receive_weights(module, self.ranks, done)
-        own = [parameter for parameter in module.parameters() if parameter not in done]
-        done.update(own)
-        dtypes = {parameter.dtype for parameter in own} or {torch.float32}
-        if len(dtypes) > 1:
-            raise CannotRun("fairscale's FSDP holds one dtype in a unit.")
-        dtype = dtypes.pop()
-        # Its constructor refuses bf16, though nothing after it does. Widening and narrowing again is exact.
-        for parameter in own:
-            parameter.data = parameter.data.to(torch.float32, copy=True)
-        unit = FullyShardedDataParallel(
-            module,
+    def shard(self, name: str, module: nn.Module, own: list[nn.Parameter]) -> Callable[..., Any]:
+        if len({parameter.dtype for parameter in own}) > 1 or not all(p.is_floating_point() for p in own):
+            raise CannotRun("fairscale's FSDP holds one floating dtype in a unit.")
+        direct = _Direct(module)
+        if not name:  # the root must find the other units among its modules
+            direct.units = nn.ModuleList(self._units.values())
+        unit = self._units[name] = _Unit(
+            direct,
+            own,
             process_group=dist.group.WORLD,
             process_group_reduce_scatter=dist.group.WORLD,
             reshard_after_forward=self.wrap.reshard_after_forward,
             flatten_parameters=False,  # keeps frozen parameters and parameter groups apart
             compute_device=self.ranks.device,
-            bucket_cap_mb=min(25, sum(map(torch.numel, self.parameters.values())) * 4 / 2**20),
+            bucket_cap_mb=min(_BUCKET_MEGABYTES, self._megabytes),
         )
-        unit.compute_dtype = dtype
-        unit._cast_buffers = lambda *args, **kwargs: None  # it would cast fp32 modules' buffers too
-        for parameter in own:
-            parameter.data = parameter.data.to(dtype)
+        unit.reached = lambda parameter: _require_same_order(self, self._names.get(parameter, _END))
+        for block in set(self.layout.checkpointed) - set(self.layout.units):
+            unit.reduced_last.update(self.model.get_submodule(block).parameters())
+        self._unit_of |= dict.fromkeys(own, name)
         return unit
+
+    def gather_all(self) -> None:
+        for name, unit in self._units.items():
+            unit._lazy_init()
+            unit.reshard_after_forward = False
+            unit._rebuild_full_params()
+            if name not in self.running:
+                unit._use_fp32_param_shard()
+
+    def release_all(self) -> None:
+        for name, unit in self._units.items():
+            unit._lazy_init()
+            unit.reshard_after_forward = self.wrap.reshard_after_forward and bool(name)
+            unit._free_full_params()
+            unit._use_fp32_param_shard()
+
+    def is_shard(self, tensor: Tensor) -> bool:
+        return bool(self._unit_of.get(tensor)) and self._unit_of[tensor] not in self.running
+
+    def read(self, shard: Tensor) -> Tensor:
+        raise CannotRun(
+            f"{self._names[shard]} is read outside its block's call, where fairscale's FSDP holds only a part "
+            "of it. Use wrap.policy=root or wrap.backend=torch."
+        )
 
     def copies(self, name: str) -> int:
         return 1

@@ -1,28 +1,36 @@
 """torch's FSDP2."""
 
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from ..probes.memory import moved_to_host
-from .parallel import Unsharded, receive_weights
+from ..tensors import local, map_tensors
+from .units import ShardedInUnits
+
+_NOT_ELEMENTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+
+# It warns of any output that is a view. Whether one was then changed in place, the equivalence check tells.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
 
 
-class FullySharded(Unsharded):
-    sharded = True
-
+class FullySharded(ShardedInUnits):
     def spread(self) -> None:
         wrap, ranks = self.wrap, self.ranks
         self._shard_size = wrap.shard_size or ranks.size
         shape = {"replicate": ranks.size // self._shard_size} if self._shard_size < ranks.size else {}
         shape["shard"] = self._shard_size
         reduce_dtype = getattr(torch, wrap.reduce_dtype) if wrap.reduce_dtype else None
-        options: dict[str, Any] = {
+        self._options: dict[str, Any] = {
             "mesh": init_device_mesh(ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
             # No param_dtype: a precision mode must mean the same with and without sharding.
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False),
@@ -30,40 +38,127 @@ class FullySharded(Unsharded):
             "ignored_params": {parameter for parameter in self.model.parameters() if not parameter.dim()},
         }
         if wrap.offload_params:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
-        done: set[Tensor] = set()
-        # Inner units first, or the root's unit takes all their parameters.
-        for name in [*self.layout.units, ""]:
-            unit = self.model.get_submodule(name)
-            receive_weights(unit, ranks, done)
-            # Backward starts with the root's parameters, so they stay gathered.
-            fully_shard(unit, reshard_after_forward=wrap.reshard_after_forward and bool(name), **options)
-            done.update(unit.parameters())
-        self.parameters = dict(self.model.named_parameters())
-        if wrap.offload_params:
-            for parameter in self.parameters.values():
-                if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(lambda p: moved_to_host(p.grad))
+            self._options["offload_policy"] = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
+        self._units: dict[str, Any] = {}
+        self._used: set[str] = set()
+        super().spread()
+        for module in self.model.modules():
+            # Seeing this mark, transformers runs the layers that LayerDrop drops, with other random masks.
+            vars(module).pop("_is_fsdp_managed_module", None)
+        for name, parameter in self.parameters.items():
+            self._note_use(name, parameter)
+            if wrap.offload_params and parameter.requires_grad and parameter.dim():
+                parameter.register_post_accumulate_grad_hook(lambda p: moved_to_host(p.grad))
+
+    def shard(self, name: str, module: nn.Module, own: list[nn.Parameter]) -> Callable[..., Any]:
+        mine = set(own)
+        source = module if name else self.model
+        names = [key for key, parameter in source.named_parameters(name) if parameter in mine]
+        unit = self._units[name] = fully_shard(
+            module, reshard_after_forward=self._reshards(name), **self._options
+        )
+        if hasattr(unit, "set_reduce_scatter_unused_params"):  # ranks may use different experts
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+        def watch_gathered(*_: Any) -> None:
+            for key in names:
+                self._note_use(key, self.model.get_parameter(key), gathered=True)
+            once.remove()
+
+        once = module.register_forward_pre_hook(watch_gathered)
+        return module._call_impl
+
+    def _reshards(self, name: str) -> bool:
+        """Backward starts with the root's parameters, so they stay gathered."""
+        return self.wrap.reshard_after_forward and bool(name)
+
+    def _note_use(self, name: str, parameter: Tensor, gathered: bool = False) -> None:
+        if parameter.requires_grad and gathered == bool(parameter.dim()):
+            parameter.register_post_accumulate_grad_hook(lambda _: self._used.add(name))
+
+    def gather_all(self) -> None:
+        for unit in self._units.values():
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+
+    def release_all(self) -> None:
+        for name, unit in self._units.items():
+            unit.set_reshard_after_forward(self._reshards(name), recurse=False)
+            unit.reshard()
+
+    def is_shard(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def read(self, shard: Any) -> Tensor:
+        summed = [Partial()] * shard.device_mesh.ndim
+        whole = shard.to(self.ranks.device).full_tensor(grad_placements=summed)
+        if whole.requires_grad:
+            whole.register_hook(lambda gradient: gradient / self.ranks.size)
+            self._used.update(name for name, parameter in self.parameters.items() if parameter is shard)
+        return whole
 
     def copies(self, name: str) -> int:
         return self.ranks.size // (self._shard_size if isinstance(self.parameters[name], DTensor) else 1)
 
     def after_backward(self) -> None:
-        for parameter in self.parameters.values():
-            if not isinstance(parameter, DTensor) and parameter.grad is not None:
+        used = self.ranks.any_each([name in self._used for name in self.parameters])
+        self._used.clear()
+        for parameter, is_used in zip(self.parameters.values(), used, strict=True):
+            if not is_used:  # given zeros, the optimizer would still decay it and apply its momentum
+                parameter.grad = None
+            elif not isinstance(parameter, DTensor):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 dist.all_reduce(parameter.grad.div_(self.ranks.size))
 
-    def after_validation(self) -> None:
-        # A forward pass with no backward leaves weights gathered, and the next update would miss them.
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def updating(self) -> AbstractContextManager[Any]:
+        return _OnLocalShards()
 
-    def whole(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.to(self.ranks.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    def whole(self, name: str, tensor: Any) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        # By hand, as full_tensor() takes several times as long on a small model.
+        shard = local(tensor).detach().to(self.ranks.device)
+        rows = -(-len(tensor) // self._shard_size)
+        pieces = shard.new_zeros((self._shard_size, rows, *tensor.shape[1:]))
+        mine = shard.new_zeros(pieces.shape[1:])
+        mine[: len(shard)] = shard
+        dist.all_gather(list(pieces), mine, group=tensor.device_mesh.get_group("shard"))
+        return pieces.flatten(0, 1)[: len(tensor)]
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         like = self.parameters[name]
         if not isinstance(like, DTensor):
             return super().part(name, whole)
         return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
+
+
+class _OnLocalShards(TorchFunctionMode):
+    """Runs an optimizer's elementwise list ops on the local shards.
+
+    DTensor refuses a list that also holds a plain scalar parameter, and spends seconds on each list's layout.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if not name.startswith(("_foreach_", "_fused_")) or name in _NOT_ELEMENTWISE:
+            return func(*args, **kwargs)
+        lists = [value for value in args if isinstance(value, list | tuple) and value]
+        if not all(map(_laid_out_alike, zip(*lists, strict=False))):
+            return func(*args, **kwargs)
+        results = func(*map_tensors(local, args), **kwargs)
+        if name.endswith("_"):
+            return args[0]
+        return [
+            DTensor(result, like._spec, requires_grad=False) if isinstance(like, DTensor) else result
+            for result, like in zip(results, args[0], strict=True)
+        ]
+
+
+def _laid_out_alike(values: tuple[Any, ...]) -> bool:
+    layouts = {
+        (value.shape, value.placements if isinstance(value, DTensor) else None)
+        for value in values
+        if isinstance(value, DTensor) or (isinstance(value, Tensor) and value.dim())
+    }
+    summands = any(p.is_partial() for _, placements in layouts for p in placements or ())
+    return len(layouts) <= 1 and not summands

@@ -8,6 +8,7 @@ from torch import nn
 from ..precision.islands import contains, is_container
 from ..records import CannotRun
 from ..spec import Wrap
+from .limits import idle_keys
 
 _NO_BLOCKS = "the model has no ModuleList and the recipe names none in blocks()"
 
@@ -19,17 +20,22 @@ class Layout:
     units: list[str]  # innermost first; the root, always a unit under FSDP, is left out
     warnings: list[str]
 
+    def nests_backward(self, wrap: Wrap) -> bool:
+        """fairscale's checkpoint runs a backward of its own, so no hook can tell when a gradient is complete."""
+        return wrap.backend == "fairscale" and bool(self.checkpointed)
+
 
 def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
     names = {module: name for name, module in model.named_modules()}
     if any(block not in names for block in blocks):
         raise ValueError("blocks() returned a module that is not part of the model")
     found = [names[block] for block in blocks]
-    if wrap.checkpoint and not found:
+    every = wrap.checkpoint or int(wrap.offload_activations)
+    if every and not found:
         raise CannotRun(f"There is no block to checkpoint: {_NO_BLOCKS}.")
-    checkpointed = found[:: wrap.checkpoint] if wrap.checkpoint else []
+    checkpointed = found[::every] if every else []
     if wrap.shard != "fsdp":
-        return Layout(found, checkpointed, [], [])
+        return Layout(found, checkpointed, [], idle_keys(wrap))
 
     def size(name: str) -> int:
         return sum(parameter.numel() for parameter in model.get_submodule(name).parameters())
@@ -42,7 +48,7 @@ def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
     entangled = _entangled(model)
     units = [name for name in dict.fromkeys(wanted) if name and size(name) and name not in entangled]
     units += [name for name in _other_dtypes(model, entangled) if name not in units]
-    warnings = []
+    warnings = idle_keys(wrap)
     if wrap.policy != "root" and not set(units) & set(found):
         why = (
             "each shares its parameters"

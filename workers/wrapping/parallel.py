@@ -1,8 +1,8 @@
 """What the training step needs to know about how a model is spread over ranks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,19 @@ from ..ranks import Ranks
 from ..spec import Wrap
 from ..tensors import size_in_bytes
 from .layout import Layout
+
+T = TypeVar("T")
+
+
+class Pass(nn.Module):
+    """What a wrapper wraps: the model with its loss, which may then call any module and read any weight."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], T]) -> T:
+        return function()
 
 
 class Unsharded:
@@ -23,9 +36,15 @@ class Unsharded:
     def __init__(self, model: nn.Module, layout: Layout, wrap: Wrap, ranks: Ranks) -> None:
         self.model, self.layout, self.wrap, self.ranks = model, layout, wrap, ranks
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        # Ranks whose collectives part would hang. The check waits for them all, so a GPU gets it only at times.
+        self.checks_order = True
 
     def spread(self) -> None:
         """Wraps the model, and leaves the tensors to update in `parameters`, under their own names."""
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs something that uses the model, such as its loss. Every rank must ask."""
+        return function()
 
     def updates(self, name: str) -> bool:
         return True
@@ -34,16 +53,17 @@ class Unsharded:
         """How many ranks hold the same gradient values."""
         return self.ranks.size
 
-    def accumulating(self) -> AbstractContextManager[Any]:
+    def passing(self, last: bool) -> AbstractContextManager[Any]:
+        """Around one micro-batch's forward and backward."""
         return nullcontext()
 
     def after_backward(self) -> None:
         pass
 
-    def after_update(self) -> None:
-        pass
+    def updating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
-    def after_validation(self) -> None:
+    def after_update(self) -> None:
         pass
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
@@ -63,24 +83,6 @@ class Unsharded:
         return 0
 
 
-def route_calls(model: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Sends `model(...)` through a wrapper, so that a loss still gets the user's own module to look at."""
-    direct = model._call_impl
-    inside = False
-
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        nonlocal inside
-        if inside:
-            return direct(*args, **kwargs)
-        inside = True
-        try:
-            return wrapper(*args, **kwargs)
-        finally:
-            inside = False
-
-    model._call_impl = routed  # type: ignore[method-assign]
-
-
 class Replicated(Unsharded):
     """Plain data parallelism as memory sees it. Planning uses it, as DDP needs real tensors."""
 
@@ -93,13 +95,23 @@ class DataParallel(Replicated):
 
     def spread(self) -> None:
         # LayerDrop leaves parameters unused.
-        self._ddp = nn.parallel.DistributedDataParallel(self.model, find_unused_parameters=True)
+        self._ddp = nn.parallel.DistributedDataParallel(Pass(self.model), find_unused_parameters=True)
         if self.wrap.reduce_dtype:
             self._ddp.register_comm_hook(getattr(torch, self.wrap.reduce_dtype), _reduce_in)
-        route_calls(self.model, self._ddp)
+        self._late = self.layout.nests_backward(self.wrap)
 
-    def accumulating(self) -> AbstractContextManager[Any]:
-        return self._ddp.no_sync()
+    def call(self, function: Callable[[], T]) -> T:
+        return self._ddp(function)
+
+    @contextmanager
+    def passing(self, last: bool) -> Iterator[None]:
+        with nullcontext() if last and not self._late else self._ddp.no_sync():
+            yield
+
+    def after_backward(self) -> None:
+        if self._late:  # a pass that adds nothing makes DDP average what has accumulated
+            reached = next(p for p in self.parameters.values() if p.grad is not None and not p.grad.is_sparse)
+            self._ddp(lambda: reached.flatten()[:0].sum()).backward()
 
 
 def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -107,16 +119,3 @@ def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fut
     work = dist.all_reduce(sent, async_op=True)
     assert work is not None
     return work.get_future().then(lambda done: bucket.buffer().copy_(done.value()[0]))
-
-
-def receive_weights(module: nn.Module, ranks: Ranks, done: set[Tensor]) -> None:
-    """Fills a unit's parameters from rank 0, just before they are sharded."""
-    for parameter in module.parameters():
-        if parameter in done:
-            continue
-        if parameter.is_meta:
-            empty = torch.empty_like(parameter, device=ranks.device)
-            torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-        parameter.data = parameter.data.to(ranks.device).contiguous()
-        if ranks.size > 1:
-            dist.broadcast(parameter.data, src=0)

@@ -36,4 +36,5 @@ def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor])
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if parameter not in made:
                 made[parameter] = nn.Parameter(make(parameter), parameter.requires_grad)
+                made[parameter].__dict__.update(parameter.__dict__)  # such as a mark against weight decay
             setattr(module, name, made[parameter])

@@ -1,0 +1,315 @@
+"""Small recipes in the shapes that users' models have. Each class is one: `shapes.py:Tied`."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+WIDTH = 8
+WORDS = 11
+
+
+class Block(nn.Module):
+    def __init__(self, middle=None):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 13), nn.Linear(13, WIDTH)
+        self.middle = middle or nn.GELU()
+
+    def forward(self, states):
+        return states + self.down(self.middle(self.up(states)))
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks, drop=0.0):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.layers, self.drop = nn.ModuleList(blocks), drop
+
+    def forward(self, tokens):
+        states = self.embed(tokens)
+        for layer in self.layers:
+            if not (self.training and self.drop and torch.rand(()) < self.drop):
+                states = layer(states)
+        return self.head(states)
+
+
+class Plain:
+    """Tuple batches, and sizes that do not divide among ranks."""
+
+    def block(self):
+        return Block()
+
+    def build(self):
+        return Stack(self.block() for _ in range(3))
+
+    def batches(self):
+        generator = torch.Generator().manual_seed(1)
+        for _ in range(5):
+            tokens = torch.randint(WORDS, (8, 6), generator=generator)
+            yield tokens, (tokens * 3 + 1) % WORDS
+
+    def validation(self):
+        return list(self.batches())[:2]
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch[0]).float().flatten(0, 1), batch[1].flatten())
+
+
+class Momentum(Plain):
+    """SGD shows a gradient's scale, which Adam hides."""
+
+    def optimizer(self, params):
+        return torch.optim.SGD(params, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+class Padded(Momentum):
+    """The later rows hold fewer tokens."""
+
+    def batches(self):
+        for tokens, labels in super().batches():
+            yield tokens, labels.masked_fill(torch.arange(6) > 6 - torch.arange(8)[:, None], -100)
+
+
+class Weighted(Padded):
+    def weight(self, batch):
+        return int((batch[1] >= 0).sum())
+
+
+class Sequential(Momentum):
+    def build(self):
+        return nn.Sequential(nn.Embedding(WORDS, WIDTH), Block(), nn.ReLU(inplace=True), nn.LazyLinear(WORDS))
+
+
+class Transformer(Momentum):
+    def build(self):
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0.0, batch_first=True)
+        return nn.Sequential(
+            nn.Embedding(WORDS, WIDTH), nn.TransformerEncoder(layer, 2), nn.Linear(WIDTH, WORDS)
+        )
+
+
+class _SelfAttention(Stack):
+    def forward(self, tokens):
+        states, sizes = self.embed(tokens), []
+        for layer in self.layers:
+            states = states + layer(states, states, states, sizes=sizes)
+        return self.head(states) * (1 + sum(sizes))
+
+
+class _Noting(nn.MultiheadAttention):
+    def forward(self, query, key, value, sizes):
+        sizes.append(0.25)
+        return super().forward(query, key, value)[0] * len(sizes)
+
+
+class SharedArguments(Momentum):
+    """Each block gets one tensor three times, and a list that it adds to."""
+
+    def build(self):
+        return _SelfAttention(_Noting(WIDTH, 2, batch_first=True) for _ in range(2))
+
+
+class _Recurrent(nn.LSTM):
+    def forward(self, states):
+        return super().forward(states)[0]
+
+
+class Lstm(Momentum):
+    def block(self):
+        return _Recurrent(WIDTH, WIDTH, batch_first=True)
+
+
+class Sparse(Plain):
+    def build(self):
+        model = super().build()
+        model.embed.sparse = True
+        return model
+
+    def optimizer(self, params):
+        return torch.optim.SGD(params, lr=0.1)
+
+
+class Tied(Momentum):
+    """A tied head, a layer that two blocks share, and frozen weights in a block and in the root."""
+
+    def build(self):
+        model = Stack(Block() for _ in range(4))
+        model.head.weight = model.embed.weight
+        model.layers[1].up = model.layers[2].up
+        model.layers[3].requires_grad_(False)
+        model.head.bias.requires_grad_(False)
+        model.unused = nn.Linear(3, 3)
+        return model
+
+
+class Groups(Plain):
+    def build(self):
+        model = super().build()
+        model.embed.weight.slow = True
+        return model
+
+    def optimizer(self, model):
+        slow = [p for p in model.parameters() if hasattr(p, "slow")]
+        flat = [p for p in model.parameters() if p.dim() == 1]
+        rest = [p for p in model.parameters() if p.dim() > 1 and not hasattr(p, "slow")]
+        groups = [{"params": slow, "lr": 1e-3}, {"params": flat, "weight_decay": 0.0}, {"params": rest}]
+        return torch.optim.AdamW(groups, lr=0.02, weight_decay=0.3)
+
+
+class Factored(Plain):
+    def optimizer(self, params):
+        return torch.optim.Adafactor(params, lr=0.05)
+
+
+class Accumulated(Plain):
+    def optimizer(self, params):
+        return torch.optim.Adagrad(params, lr=0.05, initial_accumulator_value=0.1)
+
+
+class Scalars(Momentum):
+    """Parameters of no dimension and of one element, which the loss reads itself."""
+
+    def build(self):
+        model = super().build()
+        model.temperature, model.gain = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.ones(1))
+        return model
+
+    def loss(self, model, batch):
+        scale = model.temperature.exp() * model.gain
+        return F.cross_entropy((model(batch[0]) * scale).float().flatten(0, 1), batch[1].flatten())
+
+
+class Penalised(Momentum):
+    def loss(self, model, batch):
+        return super().loss(model, batch) + 0.01 * sum(p.float().square().sum() for p in model.parameters())
+
+
+class LayerDrop(Momentum):
+    def build(self):
+        return Stack((Block() for _ in range(4)), drop=0.5)
+
+
+class Dropout(Plain):
+    def block(self):
+        return Block(nn.Dropout(0.3))
+
+
+class _Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(12))
+
+    def forward(self, states):
+        chosen = (states.detach().float().sum((1, 2)) * 3).long() % len(self.experts)
+        return torch.stack(
+            [row + self.experts[index](row) for row, index in zip(states, chosen, strict=True)]
+        )
+
+
+class Experts(Momentum):
+    """Each rank uses other parameters."""
+
+    def block(self):
+        return _Experts()
+
+
+class ExpertsAsBlocks(Experts):
+    def blocks(self, model):
+        return list(model.layers[0].experts)
+
+
+class Normalised(Momentum):
+    def block(self):
+        return Block(nn.BatchNorm1d(6))
+
+
+class _PrivateNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def forward(self, states):
+        return states * (torch.rand(states.shape, generator=self.generator) > 0.5)
+
+
+class PrivateNoise(Plain):
+    def build(self):
+        return Stack([Block(), Block(_PrivateNoise()), Block()])
+
+
+class _Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(13))
+
+    def forward(self, states):
+        centred = states - self.centre
+        self.centre = states.detach().mean((0, 1)) * 3
+        return centred
+
+
+class RunningCentre(Plain):
+    """Training reads a buffer that follows the rank's own rows."""
+
+    def block(self):
+        return Block(_Centring())
+
+
+class _Unequal(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.param_groups[0]["params"][0].data.add_(0.01 * dist.get_rank())
+
+
+class Drifting(Plain):
+    def optimizer(self, params):
+        return _Unequal(params, lr=0.1)
+
+
+class OverflowsOnOneRank(Momentum):
+    """At first only the last row's gradient is too large for fp16, and only the last rank has that row."""
+
+    def batches(self):
+        for tokens, labels in super().batches():
+            yield tokens, labels, torch.tensor([0.01] * 7 + [300.0])
+
+    def loss(self, model, batch):
+        losses = F.cross_entropy(model(batch[0]).float().mT, batch[1], reduction="none")
+        return (losses.mean(1) * batch[2]).mean() / 4
+
+    def optimizer(self, params):
+        return torch.optim.SGD(params, lr=1e-3)
+
+
+class Decoding(Plain):
+    """Its metric calls the model a number of times that depends on the rows."""
+
+    def evaluate(self, model, batch):
+        right = sum(int((model(row[None]).argmax(-1) == 1).sum()) for row in batch[0] if row[0] < 6)
+        return {"ones": (right, len(batch[0]))}
+
+
+class Cached(Plain):
+    """A stock decoder, which fills a key-value cache even while it trains."""
+
+    def build(self):
+        from transformers import BartConfig, BartForCausalLM
+
+        sizes = {"d_model": WIDTH, "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+        return BartForCausalLM(BartConfig(vocab_size=WORDS, max_position_embeddings=8, dropout=0.0, **sizes))
+
+    def loss(self, model, batch):
+        return model(input_ids=batch[0], labels=batch[1]).loss
+
+
+class Witnessed(Plain):
+    """Notes which ranks built real weights."""
+
+    def build(self, config):
+        model = super().build()
+        if not model.head.weight.is_meta:
+            with open(config.data.path, "a") as file:  # noqa: PTH123
+                print(os.getpid(), file=file)
+        return model

@@ -1,0 +1,134 @@
+"""What both FSDPs need around their units: ranks that stay in step, and weights that are there when read."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..records import CannotRun
+from ..tensors import map_tensors, tensors_in
+from .parallel import Pass, Unsharded
+
+T = TypeVar("T")
+_END = "the end of the pass"
+_METADATA = {"__get__", "__hash__", "__len__", "size", "dim", "numel", "element_size", "is_floating_point"}
+_LIBRARIES = ("torch.distributed.", "fairscale.")
+
+
+class ShardedInUnits(Unsharded):
+    sharded = True
+    root: nn.Module
+
+    def spread(self) -> None:
+        self.running: list[str] = []
+        self._all_gathered = False
+        self._watching_reads = True
+        self._read_outside = False
+        done: set[Tensor] = set()
+        # Inner units first, or the root's unit takes all their parameters.
+        for name in [*self.layout.units, ""]:
+            module = self.model.get_submodule(name) if name else Pass(self.model)
+            own = [parameter for parameter in module.parameters() if parameter not in done]
+            self._receive(own)
+            call = self.shard(name, module, own)
+            done.update(module.parameters())
+            module._call_impl = partial(self._enter, name, call)  # type: ignore[method-assign]
+        self.root = module
+        self.parameters = dict(self.model.named_parameters())
+
+    def shard(self, name: str, module: nn.Module, own: list[nn.Parameter]) -> Callable[..., Any]:
+        """Makes one unit. Returns what a call of the module must go through."""
+        raise NotImplementedError
+
+    def gather_all(self) -> None:
+        """Gathers every unit's weights, and keeps them until `release_all`."""
+        raise NotImplementedError
+
+    def release_all(self) -> None:
+        raise NotImplementedError
+
+    def is_shard(self, tensor: Tensor) -> bool:
+        raise NotImplementedError
+
+    def read(self, shard: Tensor) -> Tensor:
+        """The whole of a weight that is used outside its unit, as a penalty over all weights does."""
+        raise NotImplementedError
+
+    def _receive(self, parameters: list[nn.Parameter]) -> None:
+        """Fills a unit's parameters from rank 0, just before they are sharded."""
+        device = self.ranks.device
+        for parameter in parameters:
+            if parameter.is_meta:  # swap_tensors refuses an LSTM's weights, which it holds weakly too
+                empty = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+                torch._C._swap_tensor_impl(parameter, empty)
+            parameter.data = parameter.data.to(device).contiguous()
+            if self.ranks.size > 1:
+                dist.broadcast(parameter.data, src=0)
+
+    def call(self, function: Callable[[], T]) -> T:
+        self._training = torch.is_grad_enabled()
+        # The watch slows every op, so after the first pass it stays only where it was needed.
+        with _Reads(self) if self._watching_reads or not self._training else nullcontext():
+            result = self.root(function)
+        self._meet(_END)
+        if self._training:
+            self._watching_reads = self._read_outside
+        else:  # with no backward to follow, weights stay gathered, and the next update would miss them
+            self.release_all()
+            self._all_gathered = False
+        return result
+
+    def _enter(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name and self.running:
+            self._meet(name)
+        self.running.append(name)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.running.pop()
+
+    def _meet(self, place: str) -> None:
+        if self._all_gathered or (self._training and not self.checks_order):
+            return
+        if apart := self.ranks.apart(place):
+            if self._training:
+                raise CannotRun(
+                    f"FSDP needs all ranks to run the same units, but one reached {apart[0]} and another "
+                    f"{apart[1]}. Use wrap.policy=root, or name blocks() that every rank runs."
+                )
+            self.gather_all()  # such as decoding, which ends earlier on one rank
+            self._all_gathered = True
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, units: ShardedInUnits) -> None:
+        super().__init__()
+        self._units = units
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        units, kwargs = self._units, kwargs or {}
+        if (
+            not torch.compiler.is_compiling()
+            and getattr(func, "__name__", "") not in _METADATA
+            and any(map(units.is_shard, tensors_in((args, kwargs))))
+            and not _called_by_library()
+        ):
+            units._read_outside = True
+            args, kwargs = map_tensors(lambda t: units.read(t) if units.is_shard(t) else t, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _called_by_library() -> bool:
+    """Whether FSDP's own code is handling the shard, and not a module or a loss that it called."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name not in ("_call_impl", "forward"):
+        if frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            return True
+        frame = frame.f_back
+    return bool(frame) and frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
