@@ -19,13 +19,14 @@ from .task import Architecture, WaveformTask, model_inputs
 
 
 class GumbelQuantizer(nn.Module):
-    """transformers' quantizer with its weights and names. Its noise can be switched off, and it measures
-    the use of the codebook over all ranks, so that sharding does not change the diversity loss."""
+    """transformers' quantizer with its weights and names. Its noise can be switched off, and it can
+    measure the use of the codebook over all ranks, so that sharding does not change the diversity loss."""
 
-    def __init__(self, stock: Any, noisy: bool, temperature: float) -> None:
+    def __init__(self, stock: Any, noisy: bool, temperature: float, over_ranks: bool) -> None:
         super().__init__()
         self.codevectors, self.weight_proj = stock.codevectors, stock.weight_proj
         self.groups, self.noisy, self.temperature = stock.num_groups, noisy, temperature
+        self.over_ranks = over_ranks
 
     def forward(
         self, features: torch.Tensor, mask_time_indices: torch.Tensor
@@ -38,7 +39,8 @@ class GumbelQuantizer(nn.Module):
             choices = torch.zeros_like(soft).scatter(-1, logits.argmax(-1, keepdim=True), 1.0)
             choices = choices + (soft - soft.detach())
         usage = logits.softmax(-1) if self.training else choices
-        usage = ranks.summed((usage * mask_time_indices[..., None, None]).sum((0, 1)))
+        usage = (usage * mask_time_indices[..., None, None]).sum((0, 1))
+        usage = ranks.summed(usage) if self.over_ranks else usage
         usage = usage / usage.sum(-1, keepdim=True)
         perplexity = (-(usage * usage.clamp_min(1e-20).log()).sum(-1)).exp().sum()
         codebook = self.codevectors[0].unflatten(0, (self.groups, -1))
@@ -60,6 +62,8 @@ class Contrastive(WaveformTask):
             model.quantizer,
             noisy=options.lookup(self.config, "model.dropout") != 0,
             temperature=max(options.number(self.config, "model.gumbel_temperature", 2.0), 1e-3),
+            # With BatchNorm the ranks differ from one process anyway, and apart each can be replayed.
+            over_ranks=not any(isinstance(module, nn.BatchNorm1d) for module in model.modules()),
         )
         model.register_forward_hook(_score, with_kwargs=True)
         self.finish(model)
