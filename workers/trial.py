@@ -46,7 +46,7 @@ class Trial:
                 pass
         self._started = time.monotonic() - (progress["seconds"] if progress else 0.0)
         self._skips_looked_into = progress["skips"] if progress else 0
-        self._meter = peak.PeakMeter(trainer, measured.memory, progress["largest_batch"] if progress else -1)
+        self._meter = peak.PeakMeter(trainer, measured.memory, progress["largest_batch"] if progress else ())
         self.states, self.replayer = StateWatch(trainer), Replayer(trainer)
         self._ranges = Ranges(trainer, measured)
         self._second_pass = SecondPass(trainer, self.states, self.replayer, measured)

@@ -1,25 +1,31 @@
 """A trial's peak memory: from the allocator on a GPU, and by counting tensors on a CPU."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
+from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..records import Memory
 from ..tensors import size_in_bytes, tensors_in
-from ..training.batches import elements
+from ..training.batches import sizes
 from ..training.core import Trainer
 from .memory import StorageCounter, on_device
 
+_RETRIES = 12  # steps counted again because LayerDrop skipped a block
+
 
 class PeakMeter:
-    """Counting is slow, so on a CPU it follows only the steps whose batch is the largest so far."""
+    """Counting is slow, so on a CPU it follows only the steps whose batch is in some way the largest so far."""
 
-    def __init__(self, trainer: Trainer, memory: Memory | None = None, largest_batch: int = -1) -> None:
+    def __init__(self, trainer: Trainer, memory: Memory | None = None, largest_batch: Sequence[int] = ()) -> None:
         self.memory = memory or Memory(0, 0, 0, 0, 0)
-        self.largest_batch = largest_batch
+        self.largest_batch = list(largest_batch)
+        self._blocks = [trainer.model.get_submodule(name) for name in trainer.parallel.layout.blocks]
+        self._retries = _RETRIES
         self._trainer = trainer
         self._on_gpu = trainer.ranks.device.type == "cuda"
         self._offloaded = trainer.spec.wrap.offload_params
@@ -27,8 +33,9 @@ class PeakMeter:
         self.counting = False
 
     def begin(self, batch: Any, wanted: bool = True) -> None:
-        self._batch_size = elements(batch)
-        self.counting = wanted and not self._on_gpu and self._batch_size > self.largest_batch
+        self._largest = list(map(max, zip_longest(sizes(batch), self.largest_batch, fillvalue=0)))
+        self.counting = wanted and not self._on_gpu and self._largest != self.largest_batch
+        self._blocks_run: set[nn.Module] = set()
         self._counter = StorageCounter() if self.counting else None
         self._peaks = {"backward": 0, "update": 0}
         self._activations = 0
@@ -57,7 +64,10 @@ class PeakMeter:
     @contextmanager
     def forward(self) -> Iterator[None]:
         before = self._held()
-        yield
+        with ExitStack() as hooks:
+            for block in self._blocks if self.counting else ():
+                hooks.enter_context(block.register_forward_pre_hook(lambda m, _: self._blocks_run.add(m)))
+            yield
         self._activations = max(self._activations, self._held() - before)
 
     def end(self, applied: bool) -> None:
@@ -71,8 +81,14 @@ class PeakMeter:
         gradients = size_in_bytes([tensor.grad for tensor in tensors]) + trainer.parallel.bucket_bytes()
         kept = (0, 0) if self._offloaded else (parameters, gradients)
         self.memory = Memory(*map(max, astuple(self.memory), (peak, *kept, state, self._activations)))
-        if applied:
-            self.largest_batch = max(self.largest_batch, self._batch_size)
+        if applied and (self.ran_every_block or not self._retries):
+            self.largest_batch = self._largest
+        elif applied:
+            self._retries -= 1
+
+    @property
+    def ran_every_block(self) -> bool:
+        return len(self._blocks_run) == len(self._blocks)
 
     def _held(self) -> int:
         if self._on_gpu:

@@ -26,6 +26,11 @@ def elements(batch: Any) -> int:
     return sum(tensor.numel() for tensor in tensors_in(batch))
 
 
+def sizes(batch: Any) -> list[int]:
+    """The number of elements in all, and then in each tensor."""
+    return [elements(batch), *(tensor.numel() for tensor in tensors_in(batch))]
+
+
 def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
     size = rows(batch)
     part = map_tensors(

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ...recipes.loader import Recipe
 from ..precision.policy import Policy
 from ..precision.scaling import LossScaler
+from ..probes.memory import off_device
 from ..probes.recomputation import RecomputationWatch
 from ..ranks import Ranks
 from ..spec import Spec
@@ -71,7 +72,8 @@ class Trainer:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
             if target is not parameter:
-                target.grad = None if parameter.grad is None else parameter.grad.float()
+                with off_device() if self.spec.wrap.offload_params else nullcontext():
+                    target.grad = None if parameter.grad is None else parameter.grad.float()
         gradients = self.gradients()
         if not gradients:
             return torch.zeros((), dtype=torch.float64)

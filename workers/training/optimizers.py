@@ -26,9 +26,9 @@ def create(recipe: Recipe, model: nn.Module, spec: Spec) -> Optimizer:
         # A group that the recipe exempts from decay stays exempt.
         if train.weight_decay is not None and (group.get("weight_decay") or len(optimizer.param_groups) == 1):
             group["weight_decay"] = train.weight_decay
-        # The default on a GPU, and its temporaries are part of the peak there.
+        # The default on a GPU but for Adafactor, and its temporaries are part of the peak there.
         if group.get("foreach", False) is None and not group.get("fused"):
-            group["foreach"] = True
+            group["foreach"] = not isinstance(optimizer, torch.optim.Adafactor)
     return optimizer
 
 

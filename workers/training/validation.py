@@ -34,8 +34,9 @@ def validate(trainer: Trainer) -> dict[str, float]:
     for module, training in modes.items():
         module.training = training
     results = {}
-    for name, pair in totals.items():
-        total, count = ranks.total(torch.tensor(pair, dtype=torch.float64)).tolist()
+    everyone = ranks.gather(dict(totals))
+    for name in dict.fromkeys(name for theirs in everyone for name in theirs):
+        total, count = (sum(theirs[name][index] for theirs in everyone if name in theirs) for index in (0, 1))
         mean = total / count if count else float("nan")
         results[name.removeprefix("log_")] = exp(min(mean, 700)) if name.startswith("log_") else mean
     return results
