@@ -102,16 +102,13 @@ class Trial:
 
     def _step(self, step: int, batch: Any, last: bool) -> Fault | None:
         trainer, measured = self.trainer, self.measured
-        if (
-            trainer.ranks.size > 1
-        ):  # a draw that depends on the data must not part the ranks' LayerDrop for good
+        # A draw that depends on the data must not part the ranks' LayerDrop for good.
+        if trainer.ranks.size > 1:
             randomness.restore(trainer.ranks.from_first(randomness.capture()))
         self.states.before_step()
         if step == 0:
-            self._first, measured.batch_size = (
-                (batch, randomness.capture(trainer.ranks.device)),
-                batches.rows(batch),
-            )
+            self._first = (batch, randomness.capture(trainer.ranks.device))
+            measured.batch_size = batches.rows(batch)
         second_pass = self._second_pass.due(step, last)
         sampled = self._probing and (last or step % max(4, step // 50) == 0)
         trainer.recomputation.active = second_pass
@@ -119,7 +116,7 @@ class Trial:
         scale, lr = trainer.scaler.scale, trainer.lr
 
         seconds: list[float] = []
-        with self._timed(seconds), self._meter.during("backward"):
+        with self._meter.during("backward"), self._timed(seconds):
             loss = trainer.backward(batch, lambda: self._watching(sampled))
             loss_value, grad_norm = trainer.agree(loss, trainer.unscale())
         if sampled:
@@ -151,7 +148,7 @@ class Trial:
         if probed:
             self._ranges.record_gradients()
         before = updates.copy_weights(trainer) if probed else {}
-        with self._timed(seconds), self._meter.during("update", leaving_out=list(before.values())):
+        with self._meter.during("update", leaving_out=list(before.values())), self._timed(seconds):
             trainer.update(grad_norm)
         if probed:
             self.measured.update_checks.append(updates.check_update(trainer, before, step))
@@ -162,9 +159,8 @@ class Trial:
                 *(optimizer_faults.state_of(trainer) if probed else ()),
             ]
             if trainer.ranks.any(not optimizer_faults.all_finite(tensors)):
-                return next(
-                    filter(None, trainer.ranks.gather(optimizer_faults.replay_update(trainer, step))), None
-                )
+                faults = trainer.ranks.gather(optimizer_faults.replay_update(trainer, step))
+                return next(filter(None, faults), None)
         return None
 
     def _skipped(self, step: int, batch: Any, last: bool) -> Fault | None:

@@ -1,11 +1,13 @@
 """Finds the op with which an optimizer made a weight, or its own state, non-finite."""
 
+import math
 import sys
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..probes.readout import read_numbers
 from ..records import Fault
 from ..tensors import floats_in, local, tensors_in
 from ..training.core import Trainer
@@ -15,7 +17,8 @@ from .origins import OriginTracker, Site
 def all_finite(tensors: list[Tensor]) -> bool:
     values = floats_in([local(tensor) for tensor in tensors])
     # Not the sum of squares, which overflows long before the values do.
-    return all(map(Tensor.isfinite, torch._foreach_norm(values, 1, dtype=torch.float32))) if values else True
+    sums = torch._foreach_norm(values, 1, dtype=torch.float32) if values else ()
+    return all(map(math.isfinite, read_numbers(sums)))
 
 
 def state_of(trainer: Trainer) -> list[Tensor]:

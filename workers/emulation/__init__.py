@@ -9,16 +9,30 @@ from . import attention, autocast_rules, fft, guards, kernels
 
 
 @contextmanager
-def emulate_cuda(half_kernels: bool = True) -> Iterator[None]:
-    """`half_kernels=False` spares an fp32 run the cost of intercepting its matmuls."""
+def _replacing_kernels() -> Iterator[torch.library.Library]:
     library = torch.library.Library("aten", "IMPL")
     try:
+        yield library
+    finally:
+        library._destroy()
+
+
+@contextmanager
+def emulate_cuda(half_kernels: bool = True) -> Iterator[None]:
+    """`half_kernels=False` spares an fp32 run the cost of intercepting its matmuls."""
+    with _replacing_kernels() as library, guards.redirected():
         autocast_rules.register(library)
         attention.register(library)
         if half_kernels:
             kernels.register(library)
             fft.register(library)
-        with guards.redirected():
-            yield
-    finally:
-        library._destroy()
+        yield
+
+
+@contextmanager
+def same_masks_in_every_dtype(device: torch.device) -> Iterator[None]:
+    """From one seed a GPU draws other dropout masks in 16 bits than in fp32, so two passes would not compare."""
+    with _replacing_kernels() as library:
+        if device.type == "cuda":
+            attention.register(library, "AutogradCUDA")
+        yield

@@ -34,8 +34,15 @@ def redirected() -> Iterator[None]:
     get_dtype = _on_cpu(torch.get_autocast_dtype, 0)
 
     @wraps(initialise)
-    def initialise_on_cpu(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
-        initialise(self, _here(device_type), *args, **kwargs)
+    def initialise_on_cpu(
+        self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        device_type = _here(device_type)
+        # CUDA takes fp32 as an autocast dtype, and widens 16-bit inputs to it. A CPU would switch autocast off.
+        to_fp32 = device_type == "cpu" and (dtype or get_dtype("cpu")) is torch.float32
+        initialise(self, device_type, torch.float16 if to_fp32 else dtype, *args, **kwargs)
+        if to_fp32:
+            self.fast_dtype = torch.float32
 
     replacements = (
         (torch.autocast, "__init__", initialise_on_cpu),

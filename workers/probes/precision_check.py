@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..diagnosis.localise import Finding, silent_fault
 from ..diagnosis.moment import Moment
 from ..diagnosis.replay import Observer, Outcome, Replayer, gradient_error, squared_differences
+from ..emulation import same_masks_in_every_dtype
 from ..precision.policy import Policy
 from ..records import Fault, GradientCheck
 from ..tensors import floats_in, relative_error, sample
@@ -50,6 +51,13 @@ def compare_with_fp32(
     replayer: Replayer, moment: Moment, policy: Policy, least_norm: float, least_gradient: float
 ) -> Comparison:
     """Near a minimum the true gradient vanishes, so the error is taken against at least `least_norm`."""
+    with same_masks_in_every_dtype(policy.device):
+        return _compare(replayer, moment, policy, least_norm, least_gradient)
+
+
+def _compare(
+    replayer: Replayer, moment: Moment, policy: Policy, least_norm: float, least_gradient: float
+) -> Comparison:
     outputs, fp32_outputs = ModuleOutputs(), ModuleOutputs()
     own, fp32 = replayer.run(moment, policy, outputs), replayer.run(moment, replayer.fp32, fp32_outputs)
     if not own.sound or not fp32.sound:

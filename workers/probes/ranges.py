@@ -17,46 +17,57 @@ from ..records import Layer, Measurements, Series
 from ..tensors import dtype_name, floats_in
 from ..training.core import Trainer
 from .memory import off_device
+from .readout import read_numbers
 
 FOLLOWED = 8  # modules whose peaks are kept step by step
-_QUERIES = 64  # attention logits are sampled on this many queries, to keep the score matrix small
+_SAMPLED_ROWS = 64  # queries for attention logits and rows for log Z, to keep the probes' tensors small
+_ARGUMENTS = {
+    "scaled_dot_product_attention": ("query", "key"),
+    "softmax": ("input",),
+    "log_softmax": ("input", "dim"),
+    "cross_entropy": ("input",),
+}
 
 
 class _Logits(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.attention: list[Tensor] = []
-        self.log_z: list[Tensor] = []
+        self.log_z: Tensor | None = None  # of the last softmax over classes, which is the loss's
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.multi_head_attention_forward:  # a mode does not see the calls inside a function
+        name = getattr(func, "__name__", "")
+        if name == "multi_head_attention_forward":  # a mode does not see the calls inside a function
             with ExitStack() as patches:
                 for inner in (F.scaled_dot_product_attention, F.softmax):
                     watched = lambda *a, inner=inner, **k: self.__torch_function__(inner, (), a, k)  # noqa: E731
                     patches.enter_context(patch.object(F, inner.__name__, watched))
                 return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name in ("scaled_dot_product_attention", "softmax", "cross_entropy", "log_softmax") and floats_in(
-            args[:1]
-        ):
-            with torch.no_grad(), off_device(), torch.autocast(args[0].device.type, enabled=False):
-                self._look(name, args, kwargs)
+        if name in _ARGUMENTS:
+            given = dict(zip(_ARGUMENTS[name], args, strict=False)) | kwargs
+            for values in floats_in(given.get(_ARGUMENTS[name][0])):
+                with torch.no_grad(), off_device(), torch.autocast(values.device.type, enabled=False):
+                    self._look(name, values, given)
         return func(*args, **kwargs)
 
-    def _look(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        values = args[0]
-        if name == "softmax" and values.dim() >= 3:
-            self.attention.append(values.max().float())
-        elif name == "scaled_dot_product_attention" and len(args) > 1:
-            query, key = values[..., :: 1 + values.shape[-2] // _QUERIES, :].float(), args[1].float()
-            if query.dim() > 2 and query.shape[-3] > key.shape[-3]:
+    def _look(self, name: str, values: Tensor, given: dict[str, Any]) -> None:
+        if name == "softmax":
+            if values.dim() >= 3:
+                self.attention.append(values.max())
+        elif name == "scaled_dot_product_attention":
+            query, key = (
+                values[..., :: 1 + values.shape[-2] // _SAMPLED_ROWS, :].float(),
+                given["key"].float(),
+            )
+            if given.get("enable_gqa"):
                 key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-            self.attention.append((query @ key.mT).max() * (kwargs.get("scale") or query.shape[-1] ** -0.5))
-        elif name in ("cross_entropy", "log_softmax") and values.dim() > 1:
-            dim = 1 if name == "cross_entropy" else args[1] if len(args) > 1 else kwargs.get("dim")
+            if key.numel():
+                self.attention.append((query @ key.mT).max() * (given.get("scale") or key.shape[-1] ** -0.5))
+        elif values.dim() > 1:
+            dim = 1 if name == "cross_entropy" else given.get("dim")
             rows = values.movedim(-1 if dim is None else dim, -1).flatten(0, -2)
-            self.log_z.append(rows[:: 1 + len(rows) // 64].float().logsumexp(-1).mean())
+            self.log_z = rows[:: 1 + len(rows) // _SAMPLED_ROWS].float().logsumexp(-1).mean()
 
 
 class Ranges(Observer):
@@ -91,25 +102,23 @@ class Ranges(Observer):
 
     def record_activations(self, step: int) -> None:
         measured, peaks = self._measured, {}
-        flat = [value.float() for values in self._pending.values() for value in values]
-        numbers = iter(torch.stack([value.to(flat[0].device) for value in flat]).tolist() if flat else ())
+        numbers = iter(read_numbers([value for values in self._pending.values() for value in values]))
         for (name, dtype), values in self._pending.items():
             limit = FORMATS[dtype].largest
             # A mask is -inf, or the lowest number of the format, on purpose.
             extremes = [x for x in (next(numbers) for _ in values) if -0.99 * limit < x <= limit]
             peaks[name, dtype] = max(map(abs, extremes), default=0.0)
-        logits = [
-            torch.stack(values).max().item() if values else None
-            for values in (self._logits.attention, self._logits.log_z[-1:])
-        ]
+        attention = read_numbers(self._logits.attention)
+        log_z = None if self._logits.log_z is None else self._logits.log_z.item()
         self._pending.clear()
         self._logits = _Logits()
-        for theirs, their_logits in self._trainer.ranks.gather((peaks, logits)):
-            peaks = {key: max(value, peaks.get(key, 0.0)) for key, value in (peaks | theirs).items()}
-            logits[0] = max(filter(None, (logits[0], their_logits[0])), default=None)
-        for series, value in zip((measured.attention_logits, measured.output_log_z), logits, strict=True):
-            if value is not None:
-                series.add(step, value)
+        for their_peaks, their_attention in self._trainer.ranks.gather((peaks, attention)):
+            peaks = {key: max(value, peaks.get(key, 0.0)) for key, value in (peaks | their_peaks).items()}
+            attention = attention + their_attention
+        if attention:
+            measured.attention_logits.add(step, max(attention))
+        if log_z is not None:
+            measured.output_log_z.add(step, log_z)
         # Of a module's outputs, the one nearest its own format's limit.
         nearest = {
             name: (dtype, peaks[name, dtype])
@@ -129,10 +138,8 @@ class Ranges(Observer):
         mine = {}
         if gradients:
             values = list(gradients.values())
-            norms = torch.stack(
-                [n.cpu() for n in torch._foreach_norm(values, 2, dtype=torch.float32)]
-            ).tolist()
-            largest = torch.stack([n.float().cpu() for n in torch._foreach_norm(values, torch.inf)]).tolist()
+            norms = read_numbers(torch._foreach_norm(values, 2, dtype=torch.float32))
+            largest = read_numbers(torch._foreach_norm(values, torch.inf))
             mine = {name: (norms[i], largest[i], values[i].numel()) for i, name in enumerate(gradients)}
         totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
         for theirs in self._trainer.ranks.gather(mine):

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ..diagnosis.moment import StateWatch
+from torch import Tensor
+
+from ..diagnosis.moment import Moment, StateWatch
 from ..diagnosis.replay import Replayer
-from ..records import GradientCheck, Measurements
+from ..records import Fault, GradientCheck, Measurements
 from ..spec import Wrap
 from ..training.core import Trainer
 from . import equivalence
@@ -43,30 +45,32 @@ class SecondPass:
         faults.append(equivalence.drifted_ranks(trainer, step) if trainer.ranks.size > 1 else None)
         check = GradientCheck(step)
         if moment is not None:
-            least = least_norm(measured)
-            if self._reduced:
-                comparison = compare_with_fp32(
-                    self._replayer, moment, trainer.policy, least, least_gradient(measured)
-                )
-                check, unwrapped = comparison.check, comparison.own
-                if check.error is None:
-                    measured.warn(
-                        "A step could not be compared with fp32: unwrapped, it fails or does not fit."
-                    )
-            else:
-                unwrapped = self._replayer.run(moment, trainer.policy)
-            if self._wrapped:
-                checker = equivalence.Equivalence(trainer, self._replayer, measured)
-                error, fault = checker.check(moment, gradients, unwrapped, least)
-                check = replace(
-                    check, wrap_error=error, wrap_fault=next(filter(None, [*faults, fault]), None)
-                )
+            check = self._check(moment, gradients, next(filter(None, faults), None))
         if updated := trainer.recomputation.updated:
             measured.warn(
                 f"{updated[0]} updates running statistics inside a checkpointed block. They are updated once "
                 "here, but torch's own checkpoint would update them twice a step."
             )
         measured.gradient_checks.append(trainer.ranks.from_first(check))
+
+    def _check(self, moment: Moment, gradients: dict[str, Tensor], wrap_fault: Fault | None) -> GradientCheck:
+        trainer, measured = self._trainer, self._measured
+        check, unwrapped, least = GradientCheck(moment.step), None, least_norm(measured)
+        if self._reduced:
+            comparison = compare_with_fp32(
+                self._replayer, moment, trainer.policy, least, least_gradient(measured)
+            )
+            check, unwrapped = comparison.check, comparison.own
+            if check.error is None:
+                measured.warn("A step could not be compared with fp32: unwrapped, it fails or does not fit.")
+        if not self._wrapped:
+            return check
+        # On a GPU the comparison drew its masks in another way than the trial does.
+        if unwrapped is None or (trainer.ranks.device.type == "cuda" and unwrapped.drew_random_numbers):
+            unwrapped = self._replayer.run(moment, trainer.policy)
+        checker = equivalence.Equivalence(trainer, self._replayer, measured)
+        error, fault = checker.check(moment, gradients, unwrapped, least)
+        return replace(check, wrap_error=error, wrap_fault=wrap_fault or fault)
 
 
 def least_norm(measured: Measurements) -> float:

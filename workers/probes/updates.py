@@ -8,28 +8,47 @@ from torch import Tensor
 from ..records import UpdateCheck
 from ..tensors import local
 from ..training.core import Trainer
+from .readout import read_numbers
+
+
+def _values(tensor: Tensor) -> Tensor:
+    values = local(tensor.detach().to_dense() if tensor.is_sparse else tensor.detach())
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def copy_weights(trainer: Trainer) -> dict[str, Tensor]:
-    return {name: local(p.detach()).clone() for name, p in trainer.updated.items() if p.grad is not None}
+    weights = {name: _values(p) for name, p in trainer.updated.items() if p.grad is not None}
+    copies = torch._foreach_mul(list(weights.values()), 1) if weights else ()
+    return dict(zip(weights, copies, strict=True))
+
+
+def _count(trainer: Trainer, before: dict[str, Tensor]) -> dict[str, tuple[float, float]]:
+    """For each parameter, how many of its weights with a gradient moved, and how many had one."""
+    weights = [trainer.updated[name] for name in before]
+    pushed = torch._foreach_sign([_values(p.grad) for p in weights if p.grad is not None])
+    moved = list(before.values())
+    torch._foreach_sub_(moved, [_values(p) for p in weights])
+    torch._foreach_sign_(moved)
+    torch._foreach_mul_(moved, pushed)
+    signs = [*moved, *pushed]
+    # A CPU adds up a norm one value at a time, so in fp32 it would stop counting at 2**24.
+    counts = read_numbers(
+        [part.count_nonzero() for part in signs]
+        if signs[0].is_cpu
+        else torch._foreach_norm(signs, 1, dtype=torch.float32)
+    )
+    return {name: (counts[index], counts[len(before) + index]) for index, name in enumerate(before)}
 
 
 def check_update(trainer: Trainer, before: dict[str, Tensor], step: int) -> UpdateCheck:
-    """Every rank must call this, after the update and before the gradients are dropped."""
-    names = list(trainer.parallel.parameters)
-    counts = torch.zeros(len(names), 2, dtype=torch.float64, device=trainer.ranks.device)
-    for index, name in enumerate(names):
-        if name in before:
-            weights = trainer.updated[name]
-            assert weights.grad is not None
-            pushed = local(weights.grad.to_dense() if weights.grad.is_sparse else weights.grad).bool()
-            stuck = pushed & (local(weights.detach()) == before[name])
-            counts[index] = torch.stack([stuck.count_nonzero(), pushed.count_nonzero()])
+    """Every rank must call this, after the update and before the gradients are dropped. Uses up `before`."""
+    names, mine = list(trainer.parallel.parameters), _count(trainer, before) if before else {}
+    counts = torch.tensor([mine.get(name, (0, 0)) for name in names], dtype=torch.float64)
     by_module: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for name, (stuck_count, pushed_count) in zip(names, trainer.ranks.total(counts).tolist(), strict=True):
+    for name, (moved, pushed) in zip(names, trainer.ranks.total(counts).tolist(), strict=True):
         totals = by_module[name.rpartition(".")[0]]
-        totals[0] += stuck_count
-        totals[1] += pushed_count
+        totals[0] += pushed - moved
+        totals[1] += pushed
     lost, total = (sum(totals[index] for totals in by_module.values()) for index in (0, 1))
     worst = max(by_module, key=lambda module: by_module[module][0] ** 2 / max(by_module[module][1], 1))
     worst_lost = by_module[worst][0] / max(by_module[worst][1], 1)
