@@ -25,7 +25,7 @@ class Resources:
     stall_timeout: float | None = None  # seconds without a finished step; None adapts to the trial
     retries: int = 2  # after a lost worker or node
     accelerator: str | None = None
-    wait: float = 600.0  # seconds for an autoscaling cluster to grow
+    wait: float | None = None  # seconds for a cluster to grow; None waits only for one known to autoscale
     checkpoint_dir: str | None = None
 
 

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..recipes.errors import InputError
 from . import keys
-from .files import flatten, nest
+from .dotted import flatten, nest
 from .overrides import parse_override
 
 Rule = dict[str, list[Any]]  # of include or exclude: the values that each key may have

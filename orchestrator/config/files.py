@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,24 +78,3 @@ def find_preset(name: str, folders: list[Path]) -> Path:
             return candidate
     known = {file.stem for folder in (*folders, SHIPPED) for file in folder.glob("wrap/*.y*ml")}
     raise InputError(f'There is no wrap preset "{name}". {suggestion(name, known)}')
-
-
-def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key in sorted(flat):
-        *sections, last = key.split(".")
-        level = nested
-        for section in sections:
-            if not isinstance(level.get(section), dict):
-                level[section] = {}
-            level = level[section]
-        level[last] = flat[key]
-    return nested

@@ -4,13 +4,12 @@ import json
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 from ..recipes.errors import InputError
 from .axes import Axes, Rule
+from .dotted import Point
 from .overrides import MOST_TRIALS
 
-Point = dict[str, Any]
 DEFAULTS: Point = {"precision": "fp32", "wrap": "none", "seed": 0, "fp32_modules": [], "cast_modules": []}
 _ORDER = ("recipe", "wrap", "world_size", "precision")
 

@@ -41,8 +41,12 @@ def with_digests(sweep: Sweep) -> Sweep:
             digests[spec.recipe] = _recipe_digest(spec.recipe, sweep.directory)
         for path in input_paths(spec).values():
             if path not in digests and Path(path).exists():
-                digests[path] = _digest(Path(path), files_under(Path(path)))
+                digests[path] = digest_of(Path(path))
     return replace(sweep, digests=digests)
+
+
+def digest_of(path: Path) -> str:
+    return _digest(path, files_under(path))
 
 
 def files_under(path: Path) -> Iterator[Path]:

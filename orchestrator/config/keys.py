@@ -157,7 +157,7 @@ KEYS: dict[str, Check] = {
     "resources.stall_timeout": _optional(_positive),
     "resources.retries": _whole(0),
     "resources.accelerator": _optional(_text),
-    "resources.wait": _amount,
+    "resources.wait": _optional(_amount),
     "resources.checkpoint_dir": _optional(_text),
     "wandb.mode": _choice("online", "offline", "disabled", off="disabled"),
     "wandb.project": _text,

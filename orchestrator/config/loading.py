@@ -11,7 +11,7 @@ from ..recipes.errors import InputError
 from ..sweep import Resources, Sweep, Tracking, Trial
 from . import files, grid, keys, paths, specs
 from .axes import COMMAND_LINE, Axes
-from .grid import Point
+from .dotted import Point, flatten, section
 
 CHECKED_MODES = ["fp32", "bf16-mixed", "fp16-mixed"]
 
@@ -36,7 +36,7 @@ def tracking_with(stored: Tracking, overrides: Sequence[str]) -> Tracking:
     for key in axes.values:
         if not key.startswith("wandb."):
             raise InputError(f"{key}: only wandb.* keys apply here.")
-    return replace(stored, **specs.section({key: values[0] for key, values in axes.values.items()}, "wandb"))
+    return replace(stored, **section({key: values[0] for key, values in axes.values.items()}, "wandb"))
 
 
 def _merged(axes: Axes, overrides: Sequence[str]) -> Axes:
@@ -55,8 +55,8 @@ def _sweep(name: str, axes: Axes, overrides: Sequence[str], folders: list[Path],
         name,
         _trials(axes, points, folders, local),
         str(Path.cwd()),
-        Resources(**specs.section(first, "resources")),
-        Tracking(**specs.section(first, "wandb")),
+        Resources(**section(first, "resources")),
+        Tracking(**section(first, "wandb")),
         first.get("memory"),
         first.get("pip", []),
     )
@@ -99,7 +99,7 @@ def _trials(axes: Axes, points: list[Point], folders: list[Path], local: bool) -
 def _preset(path: Path) -> Point:
     """Its keys may stand bare, as in ours, or under `wrap:`."""
     preset = {}
-    for name, value in files.flatten(files.read_yaml(path, path.name)):
+    for name, value in flatten(files.read_yaml(path, path.name)):
         key = name if name == "world_size" or name.startswith("wrap.") else f"wrap.{name}"
         try:
             preset[key] = keys.check_of(key)(value)

@@ -17,6 +17,7 @@ _OWN_PACKAGE = __name__.partition(".")[0]
 class Sources:
     files: dict[Path, Path] = field(default_factory=dict)  # each file, and the folder it is imported from
     libraries: set[str] = field(default_factory=set)  # dotted names, which may end in an attribute
+    strings: set[str] = field(default_factory=set)  # short ones, which may name files
     sets_environment: bool = False
 
 
@@ -73,7 +74,7 @@ def _scan(path: Path, root: Path, roots: list[Path], found: Sources, strict: boo
             for alias in node.names:
                 name = ".".join(filter(None, (*package, node.module, alias.name)))
                 _follow(name, [root] if node.level else roots, roots, found)
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            found.sets_environment |= ast.unparse(node.value).endswith("environ")
-        elif isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update"):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 200:
+            found.strings.add(node.value)
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update")):
             found.sets_environment |= ast.unparse(node.value).endswith("environ")

@@ -1,15 +1,13 @@
 """Turns a point of the grid into a trial, with fairseq's rules for wraps applied."""
 
 from dataclasses import fields, replace
-from typing import Any
 
 from ..recipes import catalog
 from ..recipes.errors import InputError
 from ..sweep import Trial
 from ..workers.precision.modes import MODES
 from ..workers.spec import Spec, Train, Wrap
-from .files import nest
-from .grid import Point
+from .dotted import Point, nest, section
 
 SCALER_KEYS = ("train.loss_scale", "train.loss_scale_window", "train.min_loss_scale")
 MODULE_KEYS = ("fp32_modules", "cast_modules")
@@ -17,10 +15,6 @@ _FSDP_KEYS = ("offload_params", "policy", "min_params", "order", "reshard_after_
 _TRAIN_FIELDS = {field.name for field in fields(Train)}
 _LABELS = ("recipe", "precision", "wrap", "world_size", "seed")
 _SHARDED_RANKS = 2
-
-
-def section(point: Point, name: str) -> dict[str, Any]:
-    return {key.removeprefix(f"{name}."): value for key, value in point.items() if key.startswith(f"{name}.")}
 
 
 def trial_at(

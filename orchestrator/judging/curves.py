@@ -65,9 +65,8 @@ def gap(measured: Measurements, twin: Measurements, replicas: Sequence[Measureme
         level = final_loss(updated) - final_loss(expected[: len(updated)])
         value = median([value, level, 0.0])
     progress = max(0.0, expected[0] - final_loss(expected))
-    others = [
-        final_loss(run.losses[:steps]) - final_loss(expected) for run in replicas if run.status == "finished"
-    ]
+    whole = [run for run in replicas if run.status == "finished" and len(run.losses) >= steps]
+    others = [final_loss(run.losses[:steps]) - final_loss(expected) for run in whole]
     noise = math.sqrt(fmean(other**2 for other in others)) if others else None
     return Gap(value, FLOOR_SHARE * (abs(final_loss(expected)) + progress), noise, progress)
 

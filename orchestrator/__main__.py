@@ -1,0 +1,7 @@
+"""`python -m orchestrator` is the `orchestrate` command."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())

@@ -1,0 +1,21 @@
+"""`orchestrate check`: a sweep over one model, as a gate for CI."""
+
+from argparse import Namespace
+
+from ..config.loading import load_check
+from ..errors import FINISHED, NOT_STABLE
+from ..scheduling.connection import chosen_address
+from .dry_run import dry_run
+from .exit_codes import exit_code
+from .sweep import run_and_print, with_budget
+
+
+def run(arguments: Namespace) -> int:
+    address = chosen_address(arguments.address)
+    sweep = load_check(arguments.recipe, with_budget(arguments), local=address is None)
+    if arguments.dry_run:
+        return dry_run(sweep)
+    results = run_and_print(sweep, arguments.out, address)
+    # A twin that was only added for comparison cannot pass the gate for the modes that were asked for.
+    asked = {result.verdict for result in results.finished if not result.trial.added}
+    return exit_code(results) or (FINISHED if asked - {"skipped"} == {"stable"} else NOT_STABLE)

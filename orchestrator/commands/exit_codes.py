@@ -1,0 +1,17 @@
+"""The exit code that a sweep's results call for. 2 beats 1, and 1 beats 3."""
+
+from ..errors import BAD_INPUT, FAILED, FINISHED
+from ..judging.results import Results
+from ..running.progress import say
+
+
+def exit_code(results: Results) -> int:
+    """Also says on stderr what went wrong that the table does not show."""
+    for path, why in results.store.unsaved.items():
+        say(f"{path} could not be written: {why}. Resuming will make it again.")
+    refused = [result.measured.reason for result in results.finished if result.measured.bad_input]
+    for reason in dict.fromkeys(refused):
+        say(reason)
+    if refused:
+        return BAD_INPUT
+    return FAILED if "error" in results.counts or results.store.unsaved else FINISHED

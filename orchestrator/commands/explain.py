@@ -1,0 +1,26 @@
+"""`orchestrate explain`: what broke, where, and why."""
+
+from argparse import Namespace
+
+from ..judging.results import Results
+from ..reports.explanation import explain
+from ..store import Store
+
+_FEW = 4
+
+
+def run(arguments: Namespace) -> int:
+    results = Results(Store(arguments.folder))
+    if arguments.trial:
+        print(explain(results, [results.find(arguments.trial)]))
+        return 0
+    chosen = [result for result in results.finished if result.verdict != "stable" or result.warnings]
+    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in results.counts.items())
+    print(
+        f"{len(results.finished):,} of {len(results.sweep.trials):,} trials finished{counts and ': '}{counts}."
+    )
+    if not chosen:  # nothing went wrong, so the margins are what there is to say
+        chosen = results.finished if len(results.finished) <= _FEW else list(results.recommended.values())
+    if chosen:
+        print(f"\n{explain(results, chosen)}")
+    return 0

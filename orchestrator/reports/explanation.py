@@ -1,0 +1,92 @@
+"""A trial's fate in a few plain sentences, from the stored results alone."""
+
+from collections.abc import Iterator
+
+from ..judging import metrics
+from ..judging.results import Result, Results
+from ..judging.verdicts import FAILURES
+from ..sweep import Fix
+from ..workers.precision.modes import FORMATS
+from ..workers.records import Fault
+from . import wording
+from .table import paragraph
+
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
+_TIGHTEST = 3
+
+
+def explain(results: Results, chosen: list[Result]) -> str:
+    folder = str(results.store.folder)
+    blocks = ["\n".join(_about(result, results)) for result in chosen]
+    if any(result.verdict in FAILURES and result.fix is None for result in chosen):
+        one = [chosen[0].trial.id] if len(chosen) == 1 else []
+        blocks.append(f"Next: {wording.command_line(['orchestrate', 'fix', folder, *one])}")
+    return "\n\n".join(blocks)
+
+
+def _about(result: Result, results: Results) -> Iterator[str]:
+    trial, fault = result.trial, result.judgement.fault
+    emulated = ", emulated on a CPU" if result.emulated and result.measured.losses else ""
+    yield paragraph(f"{wording.title(trial)} is {result.verdict} (trial {trial.id}{emulated}).", rest="    ")
+    yield paragraph(result.judgement.reason, "  ")
+    if fault:
+        yield paragraph(_fault(fault), "  ")
+    if result.measured.status == "finished":
+        yield paragraph(" ".join(_margins(result)), "  ")
+    for warning in result.warnings:
+        yield paragraph(f"Warning: {warning}", "  ")
+    log = results.store.folder / "logs" / f"{trial.id}.log"
+    if result.verdict == "error" and log.exists():
+        yield f"  Its output is in {log}"
+    if result.fix:
+        yield from describe_fix(result.fix, results)
+
+
+def _fault(fault: Fault) -> str:
+    place = f"{fault.kind} in {fault.module}" if fault.module else fault.kind
+    details = ", ".join(filter(None, (fault.op and f"op {fault.op}", fault.source)))
+    when = f"{_PHASES[fault.phase]} of step {fault.step:,}"
+    return f"Fault: {place}{f' ({details})' * bool(details)}, in {when}. {fault.message}"
+
+
+def _margins(result: Result) -> Iterator[str]:
+    figures = result.metrics
+    yield f"The loss went from {figures['first_loss']:.4g} to {figures['final_loss']:.4g}."
+    if figures["gradient_error"] is not None:
+        yield f"Gradients were within {figures['gradient_error']:.2%} of fp32's."
+    # Only fp16 has a limit that a run can come near.
+    layers = [layer for layer in result.measured.layers if layer.activation_max and layer.dtype == "float16"]
+    if layers:
+        rooms = [
+            f"{x.name or 'the output'} {metrics.headroom(x):,.1f}x"
+            for x in sorted(layers, key=metrics.headroom)
+        ]
+        yield f"Least headroom below fp16's {FORMATS['float16'].largest:,.0f}: {', '.join(rooms[:_TIGHTEST])}."
+    if figures["attention_logit"] is not None:
+        yield f"Attention logits reached {figures['attention_logit']:,.1f}."
+    if figures["output_log_z"] is not None:
+        yield f"The output's log Z is {figures['output_log_z']:.3g}."
+    if figures["gradient_rms_over_eps"]:
+        yield f"The typical gradient is {figures['gradient_rms_over_eps']:.2g} times Adam's eps."
+    if "lr_sensitivity" in figures:
+        yield f"LR sensitivity over the train.lr axis is {figures['lr_sensitivity']:.3g}."
+
+
+def describe_fix(fix: Fix, results: Results) -> Iterator[str]:
+    if not fix.overrides:
+        yield paragraph(f"No fix: {fix.summary}", "  ")
+        return
+    seeds = " and ".join(map(str, fix.seeds))
+    proof = f"Verified: it trains stably on seeds {seeds}." if fix.verified else "Not verified on a new seed."
+    cost = f" {fix.fp32_share:.1%} of the parameters run in fp32." if fix.fp32_modules else ""
+    if fix.peak_bytes:
+        more = (
+            f" ({'+' * (fix.extra_bytes >= 0)}{wording.size(fix.extra_bytes)})"
+            if fix.extra_bytes is not None
+            else ""
+        )
+        cost += f" Peak memory is {wording.size(fix.peak_bytes)}{more}."
+    yield paragraph(f"Fix: {fix.summary} {proof}{cost}", "  ")
+    yield f"    {wording.command_line(fix.overrides)}"
+    if fix.plan:
+        yield f"  Plan for your own loop: {results.store.folder / fix.plan}"

@@ -1,0 +1,77 @@
+"""Has the workers look at each recipe and its data, so that bad input is refused before any trial starts."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..config import keys
+from ..config.dotted import flatten
+from ..recipes import catalog
+from ..recipes.errors import InputError
+from ..scheduling.work import Outcome, Work
+from ..sweep import Trial
+from ..workers import serial
+from ..workers.records import Inspection
+from ..workers.spec import Spec
+
+_MOST_LOOKS = 64  # in a larger grid, a bad value shows in its own trial
+
+
+def own_keys(spec: Spec) -> dict[str, Any]:
+    """The keys that only the recipe can read."""
+    train = spec.train_extra | {"batch_size": spec.train.batch_size}
+    found = flatten({"model": spec.model, "data": spec.data, "train": train})
+    return {key: value for key, value in found if value is not None and key != "data.skip"}
+
+
+def nothing_to_doubt(trials: Iterable[Trial]) -> bool:
+    """Our own recipes, as they come: the look only fills their caches."""
+    return all(
+        spec.recipe in catalog.BUILT_IN and not (own_keys(spec) or spec.fp32_modules or spec.cast_modules)
+        for spec in (trial.spec for trial in trials)
+    ) and not any(trial.spec.train.init_from for trial in trials)
+
+
+def inspections(trials: Iterable[Trial], trees: bool = False) -> list[Work]:
+    """One for each model and data, as long as it has a value that no earlier one had."""
+    groups: dict[str, dict[str, Spec]] = defaultdict(dict)
+    for spec in (replace(trial.spec, device="cpu") for trial in trials):
+        train = spec.train
+        variant = (spec.world_size, train.accumulate, spec.fp32_modules, spec.cast_modules, train.init_from)
+        key = repr((variant, bool(train.validate_every), spec.wrap if trees else None))
+        groups[repr((spec.recipe, own_keys(spec)))].setdefault(key, spec)
+    works: list[Work] = []
+    seen: set[str] = set()
+    for first, *others in (list(specs.values()) for specs in groups.values()):
+        values = {repr((first.recipe, item)) for item in (*own_keys(first).items(), ())}
+        if values - seen and (len(works) < _MOST_LOOKS or repr((first.recipe, ())) not in seen):
+            seen |= values
+            options = {"specs": serial.plain([first, *others]), "keys": list(own_keys(first)), "trees": trees}
+            works.append(Work(first, "inspect", options, urgent=True))
+    return works
+
+
+def accept(looks: Iterable[tuple[Work, Outcome]]) -> list[tuple[Work, Inspection]]:
+    """Raises for bad input. A recipe that raises or crashes later than its import is left to its trials."""
+    found = []
+    for work, outcome in looks:
+        result = outcome.result or {}
+        if result.get("bad_input"):
+            raise InputError(result["reason"])
+        if outcome.result is None and not outcome.imported and not outcome.lost:
+            raise InputError(f"{work.spec.recipe} failed to import. {outcome.problem}")
+        found.append((work, Inspection() if "status" in result else serial.parse(Inspection, result)))
+    _require_read(found)
+    return found
+
+
+def _require_read(found: list[tuple[Work, Inspection]]) -> None:
+    given = {key for work, _ in found for key in work.options["keys"]}
+    read: set[str] = set()
+    for work, inspection in found:
+        read.update(work.options["keys"] if inspection.keys_read is None else inspection.keys_read)
+    for key in sorted(given - read):
+        if key in keys.KEYS:
+            raise InputError(f"{key}: no recipe reads this key. A recipe's functions get it as config.{key}.")
+        raise InputError(f"{key}: {keys.unknown(key, {name for name in read if '.' in name})}")

@@ -1,0 +1,54 @@
+"""Has the workers predict each trial's memory, and holds it against a budget."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from ..judging.results import usable_bytes
+from ..recipes.errors import InputError
+from ..reports.wording import size
+from ..scheduling.work import Outcome, Work
+from ..sweep import Trial
+from ..workers import serial
+from ..workers.records import Prediction
+from ..workers.spec import Train
+
+RunAll = Callable[[list[Work]], Iterable[tuple[Work, Outcome]]]
+
+
+def predict(
+    trials: list[Trial], run_all: RunAll, largest_batch_within: int | None = None
+) -> list[Prediction]:
+    options = {"usable_bytes": largest_batch_within and usable_bytes(largest_batch_within)}
+    works: dict[str, Work] = {}
+    keys = []
+    for trial in trials:  # the learning rate changes no tensor's size
+        spec = replace(trial.spec, device="cpu", train=replace(trial.spec.train, lr=Train().lr))
+        keys.append(serial.dumps(spec))
+        works.setdefault(keys[-1], Work(spec, "plan", options))
+    predictions = {work: _prediction(outcome) for work, outcome in run_all(list(works.values()))}
+    return [predictions[works[key]] for key in keys]
+
+
+def _prediction(outcome: Outcome) -> Prediction:
+    result = outcome.result
+    if result is None or "status" in result:
+        if result and result["bad_input"]:
+            raise InputError(result["reason"])
+        return Prediction(reason=result["reason"] if result else outcome.problem)
+    return serial.parse(Prediction, result)
+
+
+def fits(prediction: Prediction, budget: int | None) -> bool | None:
+    return (
+        None
+        if prediction.memory is None or budget is None
+        else prediction.memory.peak_bytes <= usable_bytes(budget)
+    )
+
+
+def why_over_budget(prediction: Prediction, budget: int) -> str:
+    """Empty for a trial that fits, and for one that cannot be predicted, which is left to try."""
+    if prediction.memory is None or fits(prediction, budget):
+        return ""
+    needed, usable = size(prediction.memory.peak_bytes), size(usable_bytes(budget))
+    return f"Predicted to need {needed} a rank, and {usable} of the {size(budget)} budget are usable."

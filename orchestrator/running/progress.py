@@ -1,0 +1,78 @@
+"""Progress on stderr: a line for each verdict, and on a terminal a live view of what is running."""
+
+import sys
+import time
+from typing import Any
+
+from ..judging.verdicts import Judgement
+from ..reports import wording
+from ..scheduling.work import Event
+from ..sweep import Trial
+
+_HEARTBEAT = 30.0  # seconds of silence in a plain log
+_SHOWN = 8
+_WIDTH = 80
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.total = self.done = 0
+        self._running: dict[tuple[str, int], tuple[Trial, str]] = {}
+        self._spoke = time.monotonic()
+        self._live: Any = None
+
+    def started(self, trial: Trial) -> None:
+        self._running[trial.id, trial.spec.replica] = (trial, "starting")
+
+    def event(self, trial: Trial, event: Event) -> None:
+        if "step" in event:
+            limit = trial.spec.train.step_limit
+            state = f"step {event['step'] + 1}{f'/{limit}' if limit else ''}, loss {event['loss']:.4g}"
+            self._running[trial.id, trial.spec.replica] = (trial, state)
+
+    def finished(self, trial: Trial) -> None:
+        self._running.pop((trial.id, trial.spec.replica), None)
+
+    def judged(self, trial: Trial, judgement: Judgement) -> None:
+        self.done += 1
+        count = f"[{self.done:>{len(str(self.total))}}/{self.total}]"
+        fault = f": {wording.place(judgement.fault)}" if judgement.fault else ""
+        line = f"{count} {judgement.verdict:<12} {wording.title(trial)}"
+        say(line + fault if len(line + fault) <= _WIDTH else line)
+        self._spoke = time.monotonic()
+
+    def tick(self) -> None:
+        if sys.stderr.isatty() or self._live:
+            self._draw()
+        elif time.monotonic() - self._spoke > _HEARTBEAT:
+            self._spoke = time.monotonic()
+            say("\n".join(self._lines()))
+
+    def _lines(self) -> list[str]:
+        running = list(self._running.values())
+        lines = [
+            f"  {wording.title(t)}{' (noise run)' * bool(t.spec.replica)}: {state}"
+            for t, state in running[:_SHOWN]
+        ]
+        return [f"{self.done} of {self.total} done, {len(running)} running", *lines]
+
+    def _draw(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        if self._live is None:
+            self._live = Live(
+                console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+            )
+            self._live.start()
+        self._live.update(Text("\n".join(self._lines()), no_wrap=True, overflow="ellipsis"))
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None

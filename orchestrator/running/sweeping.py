@@ -1,0 +1,120 @@
+"""Runs a sweep into its folder, or resumes it there."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ..config.identity import identified, input_paths, with_digests
+from ..judging.results import Results
+from ..scheduling import connection
+from ..scheduling.pool import Pool
+from ..store import Store
+from ..sweep import Sweep
+from . import inspection, prediction
+from .progress import Progress, say
+from .training import Training, is_settled
+
+
+def run_sweep(sweep: Sweep, store: Store, pool: Pool) -> Results:
+    """Bad input raises before the folder is made or changed."""
+    store.require_usable()
+    if store.folder.exists():
+        with store.locked():  # refuses a folder in use now, and not after the checks
+            pass
+    if pool.address and pool.on_users_machine:
+        look_here(sweep, pool)()
+    machine, digests = pool.survey()
+    sweep = identified(with_digests(replace(sweep, digests=sweep.digests | digests)), machine)
+    missing = [trial for trial in sweep.trials if not is_settled(store.measurements(trial.id))]
+    for ranks in {trial.spec.world_size for trial in missing}:
+        pool.require_room(ranks)
+    if missing:
+        _look(sweep, pool)
+    with store.locked():
+        earlier = store.earlier_sweep()
+        sweep = _within_budget(_continuing(sweep, earlier), earlier, pool)
+        store.save_sweep(sweep)
+        return _train(sweep, store, pool)
+
+
+def look_here(sweep: Sweep, pool: Pool) -> Callable[[], object]:
+    """Starts the inspection of what this machine has. The function returned waits for it, and may raise."""
+    looks = pool.run_all_here(inspection.inspections(sweep.trials)) if is_all_here(sweep) else ()
+    return lambda: inspection.accept(looks)
+
+
+def is_all_here(sweep: Sweep) -> bool:
+    paths = {path for trial in sweep.trials for path in input_paths(trial.spec).values()}
+    return not sweep.pip and all(Path(path).exists() for path in paths)
+
+
+def _look(sweep: Sweep, pool: Pool) -> None:
+    if pool.address:
+        inspection.accept(pool.run_all(inspection.inspections(sweep.trials)))
+        return
+    wait = look_here(replace(sweep, pip=[]), pool)
+    connection.import_ray(None)  # while the fork server imports torch
+    if inspection.nothing_to_doubt(sweep.trials):
+        pool.start()
+    wait()
+
+
+def _continuing(sweep: Sweep, earlier: Sweep | None) -> Sweep:
+    known = earlier or sweep
+    created = known.created or datetime.now(UTC).isoformat(timespec="seconds")
+    return replace(sweep, id=known.id or uuid.uuid4().hex[:12], created=created)
+
+
+def _within_budget(sweep: Sweep, earlier: Sweep | None, pool: Pool) -> Sweep:
+    if sweep.memory is None:
+        return sweep
+    reasons = (
+        {t.id: t.over_budget for t in earlier.trials} if earlier and earlier.memory == sweep.memory else {}
+    )
+    if unknown := [trial for trial in sweep.trials if trial.id not in reasons]:
+        say(f"Predicting the memory of {len(unknown)} trials")
+        for trial, predicted in zip(unknown, prediction.predict(unknown, pool.run_all), strict=True):
+            reasons[trial.id] = prediction.why_over_budget(predicted, sweep.memory)
+    return replace(sweep, trials=[replace(trial, over_budget=reasons[trial.id]) for trial in sweep.trials])
+
+
+def _train(sweep: Sweep, store: Store, pool: Pool) -> Results:
+    progress = Progress()
+    training = Training(sweep, store, pool, progress)
+    busy = training.add(sweep.trials)
+    stored = f", {progress.done} already done" if progress.done else ""
+    device = (
+        sweep.machine.accelerator or "GPUs" if sweep.machine.device == "cuda" else "CPUs, emulating a GPU"
+    )
+    say(f"{progress.total} trials on {device}{stored}; results go to {store.folder}")
+    if busy:
+        pool.start()
+    if sweep.wandb.mode != "disabled":
+        from ..tracking.live import LiveTracker
+
+        training.tracker = LiveTracker(sweep, store)
+    try:
+        try:
+            training.run()
+        finally:
+            if (trials := list(training.trials.values())) != sweep.trials or store.unsaved:
+                sweep = replace(sweep, trials=trials)
+                store.save_sweep(sweep)
+        pool.stop()
+        results = Results(store, sweep)
+        save_report(results)
+        for line in training.tracker.close(results) if training.tracker else ():
+            say(line)
+    except BaseException:
+        if training.tracker:
+            training.tracker.abandon()
+        raise
+    return results
+
+
+def save_report(results: Results) -> None:
+    from ..reports.html import render
+
+    results.store.save_text("report.html", render(results))

@@ -1,0 +1,192 @@
+"""Trains trials until each has its verdict: with its twin, and with noise runs where the gap calls for them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..config.identity import Namer
+from ..judging.results import judge_stored
+from ..scheduling.pool import Pool
+from ..scheduling.work import Ended, Event, Outcome, Progressed, Started, Work
+from ..store import Store
+from ..sweep import Sweep, Trial
+from ..workers import serial
+from ..workers.records import Fault, Measurements, Step
+from .progress import Progress
+
+if TYPE_CHECKING:
+    from ..tracking.live import LiveTracker
+
+
+def is_settled(measured: Measurements | None) -> bool:
+    """An error says nothing about the set-up, so resuming tries it again."""
+    return measured is not None and measured.status != "error"
+
+
+class Training:
+    def __init__(self, sweep: Sweep, store: Store, pool: Pool, progress: Progress) -> None:
+        self.trials: dict[str, Trial] = {}
+        self.tracker: LiveTracker | None = None
+        self._sweep, self._store, self._pool, self._progress = sweep, store, pool, progress
+        self._namer = Namer(sweep)
+        self._dependants: dict[str, dict[str, None]] = defaultdict(dict)
+        self._waiting: list[Work] = []
+        self._trial_of: dict[Work, Trial] = {}
+        self._steps: dict[Work, list[Event]] = {}
+        self._pending: set[tuple[str, int]] = set()
+        self._tried: set[tuple[str, int]] = set()
+        self._unjudged: set[str] = set()
+
+    def add(self, trials: Iterable[Trial]) -> bool:
+        """Each one's twin must be among them. Returns whether anything has to run."""
+        new = {trial.id: trial for trial in trials if trial.id not in self.trials}
+        self.trials |= new
+        self._unjudged |= set(new)
+        self._progress.total += len(new)
+        for trial in new.values():
+            if trial.twin and not trial.over_budget:
+                self._dependants[trial.twin][trial.id] = None
+        for trial in new.values():
+            if not trial.over_budget:
+                for needed in filter(None, (self.trials.get(trial.twin or ""), trial)):
+                    self._need(needed)
+        for trial in new.values():
+            self._follow_up(trial.id, quietly=True)
+        return bool(self._waiting)
+
+    def run(self) -> None:
+        if not self._waiting:
+            return
+        self._release()
+        try:
+            for update in self._pool.scheduler.run():
+                if isinstance(update, Started):
+                    self._started(update.work)
+                elif isinstance(update, Progressed):
+                    self._progressed(update.work, update.events)
+                elif isinstance(update, Ended):
+                    self._ended(update.work, update.outcome)
+                    self._release()
+                self._progress.tick()
+        finally:
+            self._progress.close()
+
+    def _release(self) -> None:
+        for work in self._waiting:
+            self._pool.scheduler.add(work)
+        self._waiting.clear()
+
+    def _need(self, trial: Trial) -> None:
+        key = (trial.id, trial.spec.replica)
+        if key in self._tried or is_settled(self._store.measurements(*key)):
+            return
+        self._tried.add(key)
+        self._pending.add(key)
+        train, folder = trial.spec.train, None
+        if train.checkpoint_every or train.save_weights:
+            base = self._sweep.resources.checkpoint_dir or self._store.folder / "checkpoints"
+            folder = str(Path(base, trial.id).absolute())
+        work = Work(trial.spec, folder=folder, urgent=bool(trial.spec.replica))
+        self._trial_of[work] = trial
+        self._waiting.append(work)
+
+    def _started(self, work: Work) -> None:
+        trial, self._steps[work] = self._trial_of[work], []
+        self._progress.started(trial)
+        if self.tracker and not trial.spec.replica:
+            self.tracker.started(trial)
+
+    def _progressed(self, work: Work, events: list[Event]) -> None:
+        trial = self._trial_of[work]
+        self._steps[work] += events
+        self._progress.event(trial, events[-1])
+        for event in events if self.tracker and not trial.spec.replica else ():
+            self.tracker.event(trial, event)  # type: ignore[union-attr]
+
+    def _ended(self, work: Work, outcome: Outcome) -> None:
+        trial, events = self._trial_of.pop(work), self._steps.pop(work, [])
+        measured = (
+            serial.parse(Measurements, outcome.result)
+            if outcome.result
+            else _cut_short(work, outcome, events)
+        )
+        self._store.save(trial, measured)
+        log = outcome.log + measured.traceback
+        if log and not trial.spec.replica:
+            self._store.save_text(f"logs/{trial.id}.log", log)
+        self._pending.discard((trial.id, trial.spec.replica))
+        self._progress.finished(trial)
+        if self.tracker and not trial.spec.replica:
+            self.tracker.finished(trial)
+        for trial_id in (trial.id, *self._dependants[trial.id]):
+            self._follow_up(trial_id)
+
+    def _follow_up(self, trial_id: str, quietly: bool = False) -> None:
+        """Starts whatever the verdict still waits for, or else announces it."""
+        if trial_id not in self._unjudged or (trial_id, 0) in self._pending:
+            return
+        trial = self._with_twin_that_fits(self.trials[trial_id])
+        twin = self.trials.get(trial.twin or "")
+        judgement = judge_stored(self._store, trial, twin)
+        if judgement is None:
+            return
+        if twin and not trial.over_budget:
+            stored = len(self._store.replicas(twin.id))
+            for number in range(1, max(judgement.needs_replicas, stored * (judgement.gap is not None)) + 1):
+                self._need(self._replica(twin, number))
+            waits_for = range(judgement.needs_replicas or stored or 0, -1, -1)
+            if any((twin.id, number) in self._pending for number in waits_for):
+                return
+        self._unjudged.remove(trial_id)
+        if quietly:
+            self._progress.done += 1
+        else:
+            self._progress.judged(trial, judgement)
+
+    def _replica(self, twin: Trial, number: int) -> Trial:
+        measured, train = self._store.measurements(twin.id), twin.spec.train
+        steps = train.step_limit or len(measured.losses if measured else ()) or None
+        train = replace(
+            train,
+            steps=steps,
+            max_seconds=None,
+            validate_every=None,
+            checkpoint_every=None,
+            save_weights=False,
+        )
+        return replace(twin, spec=replace(twin.spec, replica=number, train=train))
+
+    def _with_twin_that_fits(self, trial: Trial) -> Trial:
+        """A twin that ran out of memory gives way to one with micro-batches of half the size."""
+        while (twin := self.trials.get(trial.twin or "")) and (run := self._store.measurements(twin.id)):
+            own, micro_batches = self._store.measurements(trial.id), 2 * twin.spec.train.accumulate
+            if _had_room(run) or not own or not _had_room(own) or (twin.id, 0) in self._pending:
+                break
+            if not own.batch_size or own.batch_size % (micro_batches * twin.spec.world_size):
+                break
+            spec = replace(twin.spec, train=replace(twin.spec.train, accumulate=micro_batches))
+            settings = twin.settings | {"train.accumulate": micro_batches}
+            smaller = self._namer.named(Trial(spec, twin.recipe, twin.wrap, settings, added=True))
+            trial = self.trials[trial.id] = replace(trial, twin=smaller.id)
+            self._dependants[smaller.id][trial.id] = None
+            self.add([smaller])
+        return trial
+
+
+def _had_room(measured: Measurements) -> bool:
+    return measured.fault is None or measured.fault.kind != "out_of_memory"
+
+
+def _cut_short(work: Work, outcome: Outcome, events: list[Event]) -> Measurements:
+    """A trial that left no result still reported its steps."""
+    tries = f" It was tried {work.attempts} times." if work.attempts > 1 else ""
+    measured = Measurements(status="error", reason=outcome.problem + tries)
+    steps = [event for event in events if "step" in event]
+    for event in steps if steps and steps[0]["step"] == 0 else ():
+        measured.add(Step(**{key: value for key, value in event.items() if key != "step"}))
+    if outcome.out_of_memory:
+        measured.status = "failed"
+        measured.fault = Fault("out_of_memory", step=len(measured.losses), message=measured.reason)
+    return measured

@@ -1,0 +1,1 @@
+"""Runs jobs on Ray: each reserves its CPUs or GPUs, and is a fresh process with a time limit."""

@@ -1,0 +1,135 @@
+"""Carries the user's recipes and small data to nodes that share no file system with the driver.
+
+The archive mirrors absolute paths, so relative ones between the files still hold where it is unpacked.
+"""
+
+import io
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.dotted import flatten
+from ..config.identity import files_under, input_paths
+from ..config.sources import sources_of
+from ..recipes import catalog
+from ..sweep import Sweep
+from ..workers import serial
+from ..workers.spec import Spec
+
+LARGEST = 100 * 10**6  # anything beyond must be at the same path on the cluster
+_MOST_FILES = 20_000
+_MANIFEST = "shipped.json"
+_MEDIA = re.compile(rb"\.(wav|flac|ogg|mp3|png|jpe?g|webp|bmp|tiff?|gif)\b", re.IGNORECASE)
+_PACKAGE = Path(__file__).parent.parent
+
+
+def pack(sweep: Sweep) -> bytes:
+    files: dict[Path, int] = {}
+    shipped = [path for path in dict.fromkeys(_wanted(sweep)) if _add(_extent(path), files)]
+    roots = {
+        str(root) for t in sweep.trials for root in sources_of(t.spec.recipe, sweep.directory).files.values()
+    }
+    archive = io.BytesIO()
+    with zipfile.ZipFile(
+        archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as packed:
+        packed.writestr(_MANIFEST, json.dumps({"paths": list(map(str, shipped)), "roots": sorted(roots)}))
+        for file in files:
+            packed.write(file, f"root{file}")
+    return archive.getvalue()
+
+
+def _wanted(sweep: Sweep) -> Iterator[Path]:
+    """Code first, as it must go whatever else does not."""
+    here, named = Path(sweep.directory), []
+    for recipe in dict.fromkeys(trial.spec.recipe for trial in sweep.trials):
+        sources = sources_of(recipe, sweep.directory)
+        if catalog.is_file(recipe):
+            yield Path(catalog.split_object(recipe)[0])
+        for folder in dict.fromkeys(file.parent for file in sources.files):
+            yield from sorted(folder.glob("*.py"))  # a module may be imported by a computed name
+            named += [
+                place / text for text in sorted(sources.strings) for place in (folder, here) if _local(text)
+            ]
+    for spec in (trial.spec for trial in sweep.trials):
+        named += map(Path, input_paths(spec).values())
+        values = (value for _, value in flatten({"model": spec.model, "data": spec.data}))
+        named += [here / value for value in values if isinstance(value, str) and _local(value.lstrip("/"))]
+    yield from (Path(os.path.normpath(path)) for path in dict.fromkeys(named) if os.path.exists(path))  # noqa: PTH110
+
+
+def _local(text: str) -> bool:
+    """Whether it may name something beside the code, and not the whole folder or one far away."""
+    return bool(re.fullmatch(r"\w[^\0\n]*", text)) and ".." not in Path(text).parts
+
+
+def _extent(path: Path) -> Path:
+    """A manifest of audio or images is of no use without the folder that holds them."""
+    if path.is_file() and path.suffix != ".py" and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            if _MEDIA.search(file.read(4096).replace(b"\0", b"")) and path.suffix.lower() != ".safetensors":
+                return path.parent
+    return path
+
+
+def _add(path: Path, files: dict[Path, int]) -> bool:
+    """All of it, or nothing if it is too large."""
+    new, room = {}, LARGEST - sum(files.values())
+    for file in files_under(path):
+        if file not in files and file.is_file() and os.access(file, os.R_OK):
+            new[file] = file.stat().st_size
+            room -= new[file]
+            if room < 0 or len(new) > _MOST_FILES:
+                return False
+    files |= new
+    return True
+
+
+def shipped_paths(archive: bytes) -> set[str]:
+    with zipfile.ZipFile(io.BytesIO(archive)) as packed:
+        return set(json.loads(packed.read(_MANIFEST))["paths"])
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    root: str
+    paths: frozenset[str]
+    import_paths: list[str]
+
+    def moved(self, value: Any) -> Any:
+        """The same JSON value, with each shipped path as it is on this node."""
+        if isinstance(value, dict):
+            return {key: self.moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.moved, value))
+        if isinstance(value, str) and value.startswith(catalog.HUB_PREFIX):
+            return catalog.HUB_PREFIX + self.moved(value.removeprefix(catalog.HUB_PREFIX))
+        return (
+            self.root + value
+            if isinstance(value, str) and catalog.split_object(value)[0] in self.paths
+            else value
+        )
+
+    def moved_spec(self, spec: Spec) -> Spec:
+        return serial.parse(Spec, self.moved(serial.plain(spec)))
+
+
+def unpack(archive: bytes, folder: Path, directory: str) -> Unpacked:
+    with zipfile.ZipFile(io.BytesIO(archive)) as packed:
+        packed.extractall(folder)
+    manifest, root = json.loads((folder / _MANIFEST).read_bytes()), str(folder / "root")
+    Path(root + directory).mkdir(parents=True, exist_ok=True)
+    return Unpacked(root, frozenset(manifest["paths"]), [root + path for path in manifest["roots"]])
+
+
+def copy_package(folder: Path) -> str:
+    """Our own code as a plain folder for Ray's `py_modules`: no links, and no .gitignore above it."""
+    copy = folder / _PACKAGE.name
+    shutil.copytree(_PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    return str(copy)

@@ -1,0 +1,145 @@
+"""Starts a private Ray on loopback, or joins a cluster, and leaves no process behind."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+from ..errors import MachineryError
+from ..recipes.errors import InputError
+from . import bundle
+from .forking import SECRETS
+from .ray_patches import keeping_signal_handlers, without_unused_services
+
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+_PRIVATE = _NO_REPORTS | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback
+    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
+    "RAY_enable_metrics_collection": "false",
+    "RAY_task_events_report_interval_ms": "0",
+}
+_STORE_BYTES = 256 * 2**20  # only results pass through it
+_CONNECT_SECONDS = 5
+
+
+def chosen_address(given: str | None) -> str | None:
+    """None for a private Ray. Inside a Ray job, RAY_ADDRESS names the job's own cluster."""
+    inherited = os.environ.get("RAY_ADDRESS", "")
+    address = given or (inherited if "://" not in inherited else "")
+    if "://" in address:
+        way = (
+            "`orchestrate submit` takes that address"
+            if address.startswith("http")
+            else "Ray Client is not supported"
+        )
+        raise InputError(
+            f"--address {address}: {way}. Here, give the head's HOST:PORT, such as head:6379, or auto."
+        )
+    return None if address in ("", "local") else address
+
+
+def import_ray(address: str | None) -> None:
+    """Ray reads its settings as it is imported."""
+    os.environ.update(_NO_REPORTS if address else _PRIVATE)
+    if not address and "ray" not in sys.modules:
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    import ray  # noqa: F401
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's share
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cores, round(quota / period)))
+    return cores
+
+
+@contextmanager
+def private_ray(folder: Path, gpus: int) -> Iterator[None]:
+    import_ray(None)
+    import psutil
+    import ray
+
+    # Unless this file is in its home, Ray asks three cloud metadata addresses which cloud it is on.
+    home = folder / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    user_site = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local")}
+    others, started = set(psutil.Process().children()), []
+    try:
+        # Ray puts the current directory first on its workers' path, where a user's file could hide a module.
+        with (
+            patch.dict(os.environ, user_site, HOME=str(home)),
+            chdir(home),
+            without_unused_services(),
+            keeping_signal_handlers(),
+        ):
+            for name in SECRETS:
+                os.environ.pop(name, None)
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=usable_cores(),
+                    num_gpus=gpus,
+                    object_store_memory=_STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(folder / "r"),
+                )
+            except Exception as error:
+                raise MachineryError(f"Ray did not start: {error}") from error
+            finally:
+                started = [child for child in psutil.Process().children() if child not in others]
+        yield
+    finally:
+        family = list(started)
+        for process in started:
+            with suppress(psutil.Error):
+                family += process.children(recursive=True)
+        # Nothing in them is worth saving, and Ray's own orderly shutdown takes over a second.
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        ray.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    _require_reachable(address)
+    import_ray(address)
+    import ray
+
+    # A job that has py_modules, as one from `orchestrate submit` does, cannot be given more.
+    shipped = "py_modules" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
+        os.environ.pop("RAY_ADDRESS", None)  # it would take the place of "auto"
+        try:
+            with chdir(folder), keeping_signal_handlers():
+                runtime = None if shipped else {"py_modules": [bundle.copy_package(Path(folder))]}
+                ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise MachineryError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if address == "auto":
+        return
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--address {address}: give the head's HOST:PORT, such as head:6379, or auto.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise MachineryError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None

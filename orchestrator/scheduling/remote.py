@@ -1,0 +1,129 @@
+"""What runs inside Ray: one actor on each node keeps its fork server, and one task supervises each job.
+
+A task, unlike an actor, holds its CPUs and GPUs for just one trial, reuses a warm worker, and can be cancelled.
+"""
+
+import json
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ray
+
+from ..config.identity import digest_of, installed_version
+from ..workers.spec import Spec
+from . import bundle
+from .forking import ForkServer, modules_for, scratch_folder
+from .supervisor import Share, supervise
+from .work import Event, Outcome
+
+_HOST_PATIENCE = 60.0
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    torch_version: str
+    digests: dict[str, str]  # of those paths asked about that exist
+
+
+class Host:
+    def __init__(self, specs: list[Spec], archive: bytes, directory: str) -> None:
+        self._archive, self._directory = archive, directory
+        folder = scratch_folder()
+        self._unpacked = files = bundle.unpack(archive, folder / "files", directory)
+        self._server = ForkServer(modules_for(map(files.moved_spec, specs), files.root + directory), folder)
+
+    def place(self) -> tuple[str, bundle.Unpacked]:
+        self._server.revive()
+        if not Path(self._unpacked.root).exists():
+            self._unpacked = bundle.unpack(self._archive, self._server.folder / "files", self._directory)
+        return self._server.address, self._unpacked
+
+    def stop(self) -> None:
+        self._server.stop()
+
+
+def host_name(run: str, node_id: str) -> str:
+    return f"orchestrate-{run}-{node_id}"
+
+
+def describe_node(paths: list[str]) -> NodeFacts:
+    return NodeFacts(
+        installed_version("torch"), {path: digest_of(Path(path)) for path in paths if Path(path).exists()}
+    )
+
+
+def free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind((ray.util.get_node_ip_address(), 0))
+        return "{}:{}".format(*probe.getsockname())
+
+
+def run_share(share: Share, run: str) -> Iterator[list[Event] | Outcome]:
+    """Without a server of the driver's, the share goes to this node's own, and to its copy of the files."""
+    environment = dict(share.environment)
+    if share.work.spec.device == "cuda":
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
+            map(str, ray.get_gpu_ids())
+        )
+    if share.rendezvous and "GLOO_SOCKET_IFNAME" not in os.environ:
+        environment |= _interface()
+    share = replace(share, environment=environment)
+    if share.server:
+        yield from supervise(share)
+        return
+    server, files = _ask_host(run)
+    work = share.work
+    work = replace(
+        work, spec=files.moved_spec(work.spec), options=files.moved(work.options), folder=_folder(share)
+    )
+    directory = files.root + share.directory
+    for update in supervise(
+        replace(share, work=work, server=server, directory=directory, import_paths=files.import_paths)
+    ):
+        if isinstance(update, Outcome) and update.result:  # messages name the user's own paths
+            result = json.loads(json.dumps(update.result).replace(files.root, ""))
+            if work.folder != share.work.folder and work.spec.train.save_weights and "warnings" in result:
+                result["warnings"].append(
+                    f"Its weights are on node {ray.util.get_node_ip_address()}, in {work.folder}."
+                )
+            yield replace(update, result=result)
+        else:
+            yield update
+
+
+def _ask_host(run: str) -> tuple[str, bundle.Unpacked]:
+    """The driver starts a new node's actor within seconds of seeing the node."""
+    name, deadline = (
+        host_name(run, ray.get_runtime_context().get_node_id()),
+        time.monotonic() + _HOST_PATIENCE,
+    )
+    while True:
+        try:
+            return ray.get(ray.get_actor(name).place.remote())
+        except (ValueError, ray.exceptions.RayActorError):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+def _folder(share: Share) -> str | None:
+    """`<sweep folder>/checkpoints/<trial>` where this node sees that folder; else a place on the node."""
+    folder = share.work.folder
+    if folder is None or share.resources.checkpoint_dir or Path(folder).parent.parent.is_dir():
+        return folder
+    return str(Path(tempfile.gettempdir(), f"orchestrate-checkpoints-{os.getuid()}", *Path(folder).parts[1:]))
+
+
+def _interface() -> dict[str, str]:
+    """gloo would go by the host's name, which need not lead to the address that other nodes reach."""
+    import psutil  # Ray brings its own copy
+
+    address = ray.util.get_node_ip_address()
+    wanted = "127.0.0.1" if address.startswith("127.") else address
+    names = [name for name, found in psutil.net_if_addrs().items() if any(a.address == wanted for a in found)]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}

@@ -1,0 +1,185 @@
+"""Runs a job's ranks on this node through its fork server, and watches them. Knows nothing of Ray."""
+
+import json
+import selectors
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..sweep import Resources
+from ..workers import serial
+from ..workers.spec import Job
+from .work import Event, Outcome, Work, most_telling
+
+_REPORT_EVERY = 0.5
+_GRACE = 2.0  # for rank 0 to say its piece, once another rank has failed
+_START_LIMIT, _LEAST_STALL = 900.0, 120.0
+_LOG_TAIL = 64 * 1024
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a job that one node runs."""
+
+    work: Work
+    ranks: range
+    resources: Resources
+    directory: str
+    server: str = ""
+    rendezvous: str | None = None  # where the ranks are on several nodes
+    environment: dict[str, str] = field(default_factory=dict)
+    import_paths: list[str] = field(default_factory=list)
+
+
+class _Clock:
+    """A job may take as long as it likes while it keeps stepping, unless `resources.timeout` is set."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._started = self._last_step = time.monotonic()
+        self._stall_limit: float | None = None
+
+    def stepped(self) -> None:
+        waited = time.monotonic() - self._last_step
+        self._stall_limit = max(
+            self._stall_limit or _LEAST_STALL, waited * (100 if self._stall_limit else 20)
+        )
+        self._last_step += waited
+
+    def overrun(self) -> str | None:
+        now, limit = time.monotonic(), self._resources.timeout
+        if limit and now - self._started > limit:
+            return f"Timed out after {limit:g} s (resources.timeout)."
+        stall = self._resources.stall_timeout or self._stall_limit or max(_START_LIMIT, limit or 0)
+        if now - self._last_step > stall:
+            return f"Timed out: no step finished in {stall:.0f} s (resources.stall_timeout)."
+        return None
+
+
+def supervise(share: Share) -> Iterator[list[Event] | Outcome]:
+    """Yields rank 0's events now and then, and last the outcome. Closing it kills the ranks."""
+    scratch = Path(share.server).with_name(uuid.uuid4().hex)
+    log, meeting = scratch.with_suffix(".log"), scratch.with_suffix(".ranks")
+    with ExitStack() as cleanup:
+        for file in (log, meeting):
+            cleanup.callback(file.unlink, missing_ok=True)
+        selector = cleanup.enter_context(selectors.DefaultSelector())
+        connections = [cleanup.enter_context(socket.socket(socket.AF_UNIX)) for _ in share.ranks]
+        try:
+            for rank, connection in zip(share.ranks, connections, strict=True):
+                connection.connect(share.server)
+                connection.sendall(_request(share, rank, log, meeting))
+                selector.register(connection, selectors.EVENT_READ, (rank, bytearray()))
+            outcome = yield from _watch(share, selector)
+        except OSError as error:
+            outcome = Outcome(problem=f"The node's fork server is gone: {error}", lost=True)
+        if share.work.spec.device == "cuda":
+            _await_exit(connections)
+        outcome = replace(outcome, log=_tail(log))
+    yield outcome
+
+
+def _request(share: Share, rank: int, log: Path, meeting: Path) -> bytes:
+    work = share.work
+    rendezvous = share.rendezvous or (str(meeting) if work.ranks > 1 else None)
+    job = Job(work.spec, work.task, work.options, rank, rendezvous, share.resources.cpus, work.folder)
+    places = {"log": str(log), "directory": share.directory, "import_paths": share.import_paths}
+    return serial.dumps({"job": job, "environment": share.environment} | places).encode() + b"\n"
+
+
+def _watch(share: Share, selector: selectors.BaseSelector) -> Generator[list[Event], None, Outcome]:
+    clock, kills_before = _Clock(share.resources), _kills_for_memory()
+    outcomes: dict[int, Outcome] = {}
+    events: list[Event] = []
+    imported = False
+    reported, deadline = time.monotonic(), float("inf")
+    while time.monotonic() < deadline:
+        for key, _ in selector.select(min(_REPORT_EVERY, max(0.0, deadline - time.monotonic()))):
+            rank, unread = key.data
+            for message in _messages(key.fileobj, unread):  # type: ignore[arg-type]
+                if "event" in message:
+                    if "imported" in message["event"]:
+                        imported = True
+                    else:
+                        events += [message["event"]] * (rank == 0)
+                        clock.stepped()
+                    continue
+                result = message.get("result")
+                outcomes[rank] = Outcome(result) if result else _died(message["exit"], kills_before)
+                selector.unregister(key.fileobj)
+                if rank == 0 and (not outcomes[rank].trouble or len(share.ranks) == 1):
+                    deadline = 0.0
+                elif outcomes[rank].trouble:
+                    deadline = min(deadline, time.monotonic() + _GRACE)
+                break
+        if len(outcomes) == len(share.ranks):
+            time.sleep(0 if 0 in share.ranks else _GRACE / 4)  # rank 0 may still be reading from these
+            break
+        if overrun := clock.overrun():
+            outcomes[-1] = Outcome(problem=overrun)
+            break
+        if events and time.monotonic() - reported >= _REPORT_EVERY:
+            yield events
+            events, reported = [], time.monotonic()
+    if events:
+        yield events
+    # Only rank 0's measurements are whole, so another's count only where it failed.
+    telling = [outcome for rank, outcome in sorted(outcomes.items()) if rank == 0 or outcome.trouble]
+    return replace(most_telling(telling or list(outcomes.values())), imported=imported)
+
+
+def _messages(connection: socket.socket, unread: bytearray) -> Iterator[Event]:
+    received = connection.recv(1 << 20)
+    if not received:
+        raise ConnectionError("it hung up")
+    unread += received
+    if b"\n" in received:
+        *lines, unread[:] = unread.split(b"\n")
+        for line in lines:
+            with suppress(ValueError):  # a job that is killed may leave half a line
+                yield json.loads(line)
+
+
+def _died(code: int, kills_before: int) -> Outcome:
+    if code >= 0:
+        return Outcome(problem=f"The trial's process exited with code {code}.")
+    name = signal.strsignal(-code)
+    if -code == signal.SIGKILL and _kills_for_memory() > kills_before:
+        # The kernel may have picked on it for another process's appetite, so it gets its retries.
+        return Outcome(problem="The system killed it for lack of host memory.", lost=True, out_of_memory=True)
+    if -code in _FROM_OUTSIDE:
+        return Outcome(problem=f"The trial's process was killed by signal {-code}.", lost=True)
+    return Outcome(problem=f"The trial's process crashed: {name} (signal {-code}).")
+
+
+def _kills_for_memory() -> int:
+    for counters in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError, ValueError):
+            words = Path(counters).read_text().split()
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
+def _await_exit(connections: list[socket.socket]) -> None:
+    """A GPU's memory is free for the next trial only once the process is gone."""
+    for connection in connections:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+    for connection in connections:
+        with suppress(OSError):
+            connection.settimeout(60)
+            while connection.recv(1 << 20):
+                pass
+
+
+def _tail(log: Path) -> str:
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL))
+        return file.read().decode(errors="replace")
+    return ""

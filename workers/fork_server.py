@@ -1,0 +1,192 @@
+"""Imports the slow libraries once, then forks a fresh process for each job. It never runs an op itself.
+
+A client connects and sends one line of JSON. The job's events and result come back as lines, and then its
+exit code. Hanging up kills the job, and the server ends with its owner, when its standard input closes.
+"""
+
+import ctypes
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+SERVE_NOW = "--"  # among the modules: jobs that are waiting need none of the later ones
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _preload(name: str) -> None:
+    """Whatever fails here fails again in the job that needs it, where it can be reported."""
+    with suppress(Exception):
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError:
+            module, _, attribute = name.rpartition(".")
+            getattr(importlib.import_module(module), attribute)
+
+
+def _kill_group(pid: int) -> None:
+    for kill in (os.killpg, os.kill):  # the second, in case the child has no group of its own yet
+        with suppress(OSError):
+            kill(pid, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self._children: dict[int, socket.socket] = {}
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        for source in (listener, self._woken, sys.stdin):
+            self._selector.register(source, selectors.EVENT_READ)
+        signal.set_wakeup_fd(self._waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self.end)
+
+    def end(self, *_: Any) -> NoReturn:
+        """Not by an exception, which an import in progress could swallow."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.kill_all()
+        os._exit(0)
+
+    def serve(self, wait: float | None) -> bool:
+        """Deals with whatever is ready. Returns whether there was anything."""
+        ready = self._selector.select(wait)
+        for key, _ in ready:
+            if key.fileobj is sys.stdin:
+                raise EOFError
+            elif key.fileobj is self._listener:
+                self._accept()
+            elif key.fileobj is self._woken:
+                self._woken.recv(4096)
+            else:
+                self._selector.unregister(key.fileobj)
+                _kill_group(key.data)
+        self._reap()
+        return bool(ready)
+
+    def _accept(self) -> None:
+        connection = self._listener.accept()[0]
+        with suppress(OSError), connection.makefile("rb") as lines:
+            request = lines.readline()
+            if request.endswith(b"\n"):
+                gc.freeze()  # or the child's collector touches, and so copies, every page
+                pid = os.fork()
+                if not pid:
+                    self._leave()
+                    _run(json.loads(request), connection)
+                self._children[pid] = connection
+                self._selector.register(connection, selectors.EVENT_READ, pid)
+                return
+        connection.close()
+
+    def _leave(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        self._selector.close()
+        for held in (self._listener, self._woken, self._waker, *self._children.values()):
+            held.close()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if connection := self._children.pop(ended[0], None):
+                    with suppress(OSError):
+                        os.killpg(ended[0], signal.SIGKILL)  # such as a data loader's workers
+                    with suppress(KeyError):
+                        self._selector.unregister(connection)
+                    with suppress(OSError), connection:
+                        connection.settimeout(5)
+                        connection.sendall(b'\n{"exit": %d}\n' % os.waitstatus_to_exitcode(ended[1]))
+
+    def kill_all(self) -> None:
+        """Also the orphans of jobs, which fall to this process, and then their orphans."""
+        pids = list(self._children)
+        while pids := pids or _own_children():
+            for pid in pids:
+                _kill_group(pid)
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+            pids = []
+
+
+def _own_children() -> list[int]:
+    found = []
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(status.parent.name))
+    return found
+
+
+def _run(request: dict[str, Any], connection: socket.socket) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        with suppress(OSError):  # when memory runs out, the kernel should take a trial
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        for descriptor in (1, 2):
+            os.dup2(log, descriptor)
+        faulthandler.enable()
+        gc.enable()
+        os.environ.update(request["environment"])
+        os.chdir(request["directory"])
+        sys.path += request["import_paths"]
+
+        from . import serial
+        from .jobs import run_job
+        from .spec import Job
+
+        def send(kind: str, content: Any) -> None:
+            connection.sendall(json.dumps({kind: content}).encode() + b"\n")
+
+        result = run_job(serial.parse(Job, request["job"]), lambda event: send("event", event))
+        sys.stdout.flush()
+        send("result", result)
+        connection.recv(1)  # other ranks may still be reading from this one
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def main(arguments: list[str]) -> NoReturn:
+    """The listening socket's descriptor, a folder to remove at the end, and the modules to import."""
+    descriptor, folder, *modules = arguments
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    gc.disable()  # imports make much that lasts and little garbage
+    server = _Server(socket.socket(fileno=int(descriptor)))
+    try:
+        for name in modules:
+            while name == SERVE_NOW and server.serve(wait=0):
+                pass
+            _preload(name)
+        while True:
+            server.serve(wait=None)
+    except EOFError:  # the owner is gone, and can no longer tidy up
+        server.kill_all()
+        time.sleep(0.5)  # for a private Ray, which lives in the same folder, to follow it
+        shutil.rmtree(folder, ignore_errors=True)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        server.end()
