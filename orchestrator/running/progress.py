@@ -19,7 +19,9 @@ def say(line: str) -> None:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, counting: bool = True) -> None:
+        """`counting=False` where the number of trials is not known in advance."""
+        self._counting = counting
         self.total = self.done = 0
         self._running: dict[tuple[str, int], tuple[Trial, str]] = {}
         self._spoke = time.monotonic()
@@ -39,7 +41,7 @@ class Progress:
 
     def judged(self, trial: Trial, judgement: Judgement) -> None:
         self.done += 1
-        count = f"[{self.done:>{len(str(self.total))}}/{self.total}]"
+        count = f"[{self.done:>{len(str(self.total))}}/{self.total}]" if self._counting else " "
         fault = f": {wording.place(judgement.fault)}" if judgement.fault else ""
         line = f"{count} {judgement.verdict:<12} {wording.title(trial)}"
         say(line + fault if len(line + fault) <= _WIDTH else line)

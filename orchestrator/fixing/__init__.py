@@ -1,0 +1,1 @@
+"""Finds the smallest change that makes a failed trial train, and proves it."""

@@ -1,0 +1,155 @@
+"""Runs the searches for several trials side by side, and stores what they find."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..config.identity import identified, input_paths, with_digests
+from ..config.paths import locate_recipe
+from ..errors import MachineryError
+from ..judging.results import Result, Results, result_of
+from ..recipes.errors import InputError
+from ..reports import wording
+from ..running import inspection
+from ..running.progress import Progress, say
+from ..running.training import Training
+from ..scheduling.pool import Pool
+from ..scheduling.work import Work
+from ..sweep import Fix, Sweep, Trial
+from . import remedies
+from .search import Asking, Cure, Search
+
+PLAN_FORMAT = 1
+
+
+def fix_trials(results: Results, failed: list[Result], address: str | None) -> Iterator[tuple[Result, Fix]]:
+    sweep = replace(results.sweep, trials=[result.trial for result in failed])
+    _require_inputs(sweep, here=address is None)
+    with Pool(sweep, address) as pool:
+        machine, digests = pool.survey()
+        sweep = with_digests(replace(sweep, machine=machine, digests=digests))
+        pool.require_room(max(trial.spec.world_size for trial in sweep.trials))
+        looks = inspection.inspections(sweep.trials)
+        for work in looks:  # the sweep as a whole read its keys; these trials alone need not
+            work.options["keys"] = []
+        inspection.accept(pool.run_all(looks) if address else pool.run_all_here(looks))
+        fixer = _Fixer(results, sweep, pool)
+        yield from fixer.run(failed)
+
+
+def _require_inputs(sweep: Sweep, here: bool) -> None:
+    if not Path(sweep.directory).is_dir():
+        raise InputError(
+            f"The sweep was run in {sweep.directory}, which is not here. Run it again where its recipe is."
+        )
+    for spec in (trial.spec for trial in sweep.trials):
+        if spec.recipe.startswith("/"):
+            locate_recipe(spec.recipe, [Path()], must_be_here=True)
+        for path in input_paths(spec).values() if here else ():
+            if not Path(path).exists():
+                raise InputError(f"{path}: the sweep read this, but it is not here.")
+
+
+class _Fixer:
+    def __init__(self, results: Results, sweep: Sweep, pool: Pool) -> None:
+        self._store, self._sweep, self._pool = results.store, sweep, pool
+        self._new_seed = max(trial.spec.seed for trial in results.sweep.trials) + 1
+        self._training = Training(sweep, self._store, pool, Progress(counting=False))
+
+    def run(self, failed: list[Result]) -> Iterator[tuple[Result, Fix]]:
+        searches = [Search(result.trial, self._new_seed) for result in failed]
+        active: dict[int, Asking[Cure | None]] = {
+            index: search.run() for index, search in enumerate(searches)
+        }
+        answers: dict[int, Any] = dict.fromkeys(active)
+        while active:
+            asked = {}
+            for index in list(active):
+                try:
+                    asked[index] = active[index].send(answers[index])
+                except StopIteration as stop:
+                    del active[index]
+                    yield failed[index], self._record(failed[index], searches[index], stop.value)
+            answers = self._search({i: work for i, work in asked.items() if isinstance(work, Work)}, failed)
+            answers |= self._train({i: trials for i, trials in asked.items() if isinstance(trials, list)})
+
+    def _search(self, works: dict[int, Work], failed: list[Result]) -> dict[int, Any]:
+        for index, work in works.items():
+            say(f"Replaying step {work.options['step']} of {wording.title(failed[index].trial)}")
+        outcomes = dict(self._pool.run_all(list(works.values()))) if works else {}
+        return {index: outcomes[work].result for index, work in works.items()}
+
+    def _train(self, asked: dict[int, list[Trial]]) -> dict[int, Any]:
+        ids = {}
+        for index, trials in asked.items():
+            named = identified(replace(self._sweep, trials=trials), self._sweep.machine).trials
+            self._training.add(named)
+            ids[index] = [trial.id for trial in named[: len(trials)]]
+        self._training.run()
+        return {
+            index: [(self._result(id_), self._result(self._training.trials[id_].twin)) for id_ in ids[index]]
+            for index in ids
+        }
+
+    def _result(self, trial_id: str | None) -> Result | None:
+        trials = self._training.trials
+        return (
+            result_of(self._store, trials[trial_id], trials.get(trials[trial_id].twin or ""))
+            if trial_id
+            else None
+        )
+
+    def _record(self, failed: Result, search: Search, cure: Cure | None) -> Fix:
+        if cure is None and search.errors:
+            raise MachineryError(f"The search for {failed.trial.id} met an error: {search.errors[0]}")
+        fix = _described(cure, failed, search) if cure else Fix(summary=_why_not(search), tried=search.tried)
+        if cure and fix.plan:
+            plan = {
+                "format": PLAN_FORMAT,
+                "recipe": failed.trial.recipe,
+                **{
+                    key: getattr(fix, key)
+                    for key in ("precision", "fp32_modules", "cast_modules", "verified")
+                },
+                "settings": {key: value for key, value in cure.changes.items() if "." in key},
+            }
+            self._store.save_text(fix.plan, json.dumps(plan, indent=2) + "\n")
+        self._store.save_fix(failed.trial.id, fix)
+        return fix
+
+
+def _described(cure: Cure, failed: Result, search: Search) -> Fix:
+    spec, measured = cure.result.trial.spec, cure.result.measured
+    words = remedies.in_words(cure.changes, failed.trial.spec.precision)
+    peak, before = cure.result.metrics["peak_bytes"], failed.metrics["peak_bytes"]
+    return Fix(
+        fp32_modules=spec.fp32_modules,
+        overrides=[wording.override(key, value) for key, value in cure.changes.items()],
+        verified=cure.verified,
+        cast_modules=spec.cast_modules,
+        precision=spec.precision,
+        summary=f"{words[0].upper()}{words[1:]}.",
+        fp32_share=measured.fp32_parameters
+        / max(1, measured.trained_parameters + measured.frozen_parameters),
+        peak_bytes=peak,
+        # A trial that broke before its first update never held its optimizer's state.
+        extra_bytes=peak - before if peak and before and any(failed.measured.applied) else None,
+        seeds=cure.seeds,
+        plan=f"plans/{failed.trial.id}.json",
+        tried=search.tried,
+    )
+
+
+def _why_not(search: Search) -> str:
+    baseline = search.baseline
+    assert baseline
+    fault = baseline.judgement.fault
+    if baseline.verdict not in ("broken", "degraded"):
+        return f"With the recipe, data and machine as they are now, it is {baseline.verdict}. Run the sweep again."
+    if fault and fault.kind in remedies.BEYOND_PRECISION:
+        return remedies.BEYOND_PRECISION[fault.kind]
+    return (
+        f"Nothing helped, and nothing was changed. Tried: {'; '.join(search.tried) or 'no remedy applies'}."
+    )

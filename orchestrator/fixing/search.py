@@ -1,0 +1,170 @@
+"""The search for one trial's fix. It only asks for work, by yielding it, so that several can share a cluster."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ..judging import curves
+from ..judging.results import Result
+from ..judging.verdicts import FAILURES
+from ..scheduling.work import Work
+from ..sweep import Trial
+from ..workers.spec import Wrap
+from . import remedies
+from .remedies import Changes
+
+T = TypeVar("T")
+# A list of trials is answered with their results and their twins', and a piece of work with its result.
+Asking = Generator[list[Trial] | Work, Any, T]
+
+_MOST_TRAININGS = 24  # for each start
+_SEEDS_TRIED = 3  # where fp32 itself fails on a new one
+_EPS_SLACK = 5  # floors by which a larger eps may leave the loss above the original twin's
+
+
+@dataclass(frozen=True)
+class Cure:
+    changes: Changes
+    result: Result  # on the trial's own seed
+    seeds: list[int]
+    verified: bool
+
+
+class Search:
+    def __init__(self, trial: Trial, first_new_seed: int) -> None:
+        self.tried: list[str] = []
+        self.errors: list[str] = []
+        self.baseline: Result | None = None
+        self._trial, self._new_seed = trial, first_new_seed
+        self._seen = [trial.spec.seed]  # the seeds that have shaped the fix
+        self._twin: Result | None = None
+        self._unverified: Cure | None = None
+        self._doubtful: set[tuple[str, str | None]] = set()  # parts of the fix that later parts may cover
+        self._budget = _MOST_TRAININGS
+
+    def run(self) -> Asking[Cure | None]:
+        # Stored already, unless the recipe, its data or the machine has changed since the sweep.
+        ((self.baseline, self._twin),) = yield [remedies.changed(self._trial, {}, self._seen[0])]
+        assert self.baseline
+        fault = self.baseline.judgement.fault
+        if self.baseline.verdict not in FAILURES or (fault and fault.kind in remedies.BEYOND_PRECISION):
+            return None
+        cure = yield from self._improve({}, self.baseline)
+        for start in () if cure else remedies.fresh_starts(self.baseline):
+            self._budget, self._doubtful = _MOST_TRAININGS // 3, set()
+            if cure := (yield from self._try(start, None)):
+                break
+        return (yield from self._pruned(cure)) if cure else self._unverified
+
+    def _improve(self, changes: Changes, failed: Result) -> Asking[Cure | None]:
+        for key in remedies.module_keys(failed.judgement.fault):
+            modules = yield from self._modules(key, failed)
+            if modules and (cure := (yield from self._try(self._adding(changes, {key: modules}), failed))):
+                return cure
+        for setting in remedies.settings_for(failed):
+            if cure := (yield from self._try(self._adding(changes, setting), failed)):
+                return cure
+        return None
+
+    def _adding(self, changes: Changes, more: Changes) -> Changes:
+        for key, value in changes.items():
+            own = getattr(self._trial.spec, key, ()) if isinstance(value, list) else ()
+            self._doubtful |= (
+                {(key, name) for name in value if name not in own}
+                if isinstance(value, list)
+                else {(key, None)}
+            )
+        return changes | more
+
+    def _modules(self, key: str, failed: Result) -> Asking[list[str] | None]:
+        """Searched on one unwrapped process, which takes the ranks' parts of the batch in turn."""
+        spec, fault = failed.trial.spec, failed.judgement.fault
+        assert fault
+        train = replace(
+            spec.train, accumulate=spec.train.accumulate * spec.world_size, compile=False, validate_every=None
+        )
+        collapsed = fault.phase == "backward" and failed.measured.applied[fault.step : fault.step + 1] == [
+            False
+        ]
+        options = {"step": fault.step, "key": key, "collapsed": collapsed}
+        found = yield Work(replace(spec, wrap=Wrap(), world_size=1, train=train), "search", options)
+        if found and found.get(key):
+            return found[key]
+        # With other dropout masks the step may not fail there, or the whole model may not fit.
+        guess = fault.module and spec.wrap != Wrap() and fault.module not in getattr(spec, key)
+        return [*getattr(spec, key), fault.module] if guess else None
+
+    def _try(self, changes: Changes, before: Result | None) -> Asking[Cure | None]:
+        if self._budget <= 0:
+            return None
+        self._budget -= 1
+        outcome = yield from self._proved(changes)
+        if isinstance(outcome, Cure):
+            return outcome
+        self.tried.append(remedies.in_words(changes, self._trial.spec.precision))
+        if outcome is not None and outcome.verdict == "error":
+            self.errors.append(outcome.judgement.reason)
+        worth_going_on = outcome and (outcome.verdict in FAILURES or remedies.never_settled(outcome))
+        if outcome and worth_going_on and (before is None or _moved_on(before, outcome)):
+            return (yield from self._improve(changes, outcome))
+        return None
+
+    def _failure(self, changes: Changes) -> Asking[tuple[Result, Result | None]]:
+        """The result on the trial's own seed, and the first on any seen seed that is not stable."""
+        pairs = yield [remedies.changed(self._trial, changes, seed) for seed in self._seen]
+        return pairs[0][0], next((result for result, _ in pairs if result.verdict != "stable"), None)
+
+    def _proved(self, changes: Changes) -> Asking[Cure | Result | None]:
+        own, failure = yield from self._failure(changes)
+        if failure or self._slowed_by_eps(changes, own):
+            return failure
+        self._unverified = self._unverified or Cure(changes, own, list(self._seen), verified=False)
+        for _ in range(_SEEDS_TRIED):
+            ((result, _),) = yield [remedies.changed(self._trial, changes, self._new_seed)]
+            if result.verdict == "stable":
+                return Cure(changes, own, [*self._seen, self._new_seed], verified=True)
+            self._new_seed += 1
+            if result.verdict in FAILURES or remedies.never_settled(result):
+                self._seen.append(result.trial.spec.seed)
+            if result.verdict != "inconclusive" or remedies.never_settled(result):
+                return result
+        return None
+
+    def _slowed_by_eps(self, changes: Changes, result: Result) -> bool:
+        """Its new twin has the larger eps too, so only the old one can show what that costs."""
+        gap = (
+            curves.gap(result.measured, self._twin.measured, ())
+            if self._twin and "train.eps" in changes
+            else None
+        )
+        return gap is not None and gap.value > _EPS_SLACK * gap.floor
+
+    def _pruned(self, cure: Cure) -> Asking[Cure]:
+        """The replay of one step keeps its own modules minimal. What an earlier step needed is tried without."""
+        for key, name in sorted(self._doubtful, key=str):
+            if key not in cure.changes or key in ("precision", "wrap.reduce_dtype"):
+                continue
+            fewer = {other: value for other, value in cure.changes.items() if other != key}
+            if name is not None:
+                if name not in cure.changes[key]:
+                    continue
+                rest = [other for other in cure.changes[key] if other != name]
+                fewer = cure.changes | {key: rest} if rest else fewer
+            if fewer and isinstance(smaller := (yield from self._proved(fewer)), Cure):
+                cure = smaller
+        return cure
+
+
+def _moved_on(before: Result, after: Result) -> bool:
+    """Whether a change cured one failure, and so uncovered the next."""
+
+    def place(result: Result) -> tuple[Any, ...]:
+        fault = result.judgement.fault
+        where = (fault.kind, fault.phase, fault.module, fault.source) if fault else ()
+        return result.trial.spec.seed, *where
+
+    def step(result: Result) -> int:
+        fault = result.judgement.fault
+        return fault.step if fault and fault.phase != "optimizer" else 0
+
+    return place(before) != place(after) or step(after) > step(before) or remedies.never_settled(after)
