@@ -1,0 +1,1 @@
+"""Weights & Biases, as a view of the sweep folder. docs/wandb.md describes what is sent."""

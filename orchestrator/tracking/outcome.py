@@ -1,0 +1,31 @@
+"""How publishing ended, and what to tell the user."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..reports.wording import command_line, override
+from ..sweep import Tracking
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: int = 0  # trials whose run is complete
+    workspace: str = ""  # its address
+    problem: str = ""
+
+    def lines(self, folder: Path, tracking: Tracking) -> list[str]:
+        place = {key: value for key, value in vars(tracking).items() if value != getattr(Tracking, key)}
+
+        def command(mode: str) -> str:
+            overrides = [override(f"wandb.{key}", value) for key, value in (place | {"mode": mode}).items()]
+            return command_line(["orchestrate", "publish", str(folder), *overrides])
+
+        if self.problem:
+            return [
+                f"W&B: not everything was published. {self.problem}",
+                f"No result is lost. To try again: {command(tracking.mode)}",
+            ]
+        runs = f"{self.runs:,} run{'s' * (self.runs != 1)} and a summary"
+        if tracking.mode == "offline":
+            return [f"W&B: {runs} are in {folder / 'wandb'}", f"To send them: {command('online')}"]
+        return [f"W&B: {runs} are at {self.workspace}"]

@@ -1,0 +1,88 @@
+"""What the sweep's summary run holds, as plain data."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..judging.results import Results
+from ..judging.verdicts import VERDICTS
+from ..reports.data import flat_row
+from ..reports.html.matrix import SIGNS, Cell, matrix_of
+from ..reports.html.tradeoffs import tradeoffs_of
+from ..reports.wording import command_line, overrides_of, place
+from ..sweep import Sweep
+from .content import Content, Heading, Row
+
+CHART = "memory_against_time"
+_LEFT_OUT = ("checkpoints", "wandb")
+
+
+@dataclass(frozen=True)
+class Overview:
+    content: Content
+    tables: dict[str, list[Row]]
+    points: list[Row]
+    time_column: str
+    files: dict[str, Path]  # by their name in the artifact
+
+
+def overview_heading(sweep: Sweep) -> Heading:
+    config = {"sweep": sweep.id, "name": sweep.name, **vars(sweep.machine)}
+    return Heading(f"{sweep.id}-summary", f"{sweep.name} summary", "summary", config)
+
+
+def time_column(results: Results) -> str:
+    return "cpu_seconds_not_gpu_speed" if any(result.emulated for result in results.finished) else "seconds"
+
+
+def overview_of(results: Results) -> Overview:
+    matrix, recommended = matrix_of(results), results.recommended
+    chosen = {result.trial.id for result in recommended.values()}
+    overrides = {recipe: command_line(overrides_of(result.trial)) for recipe, result in recommended.items()}
+    emulated = any(result.emulated for result in results.finished)
+    time = time_column(results)
+    summary: dict[str, Any] = {f"count/{verdict}": results.counts.get(verdict, 0) for verdict in VERDICTS}
+    summary["count/unfinished"] = len(results.unfinished)
+    summary |= {f"recommended/{recipe}": overrides.get(recipe) for recipe in matrix.rows}
+    tables: dict[str, list[Row]] = {
+        "recommendations": [
+            {"recipe": recipe, "overrides": overrides.get(recipe, "no set-up qualifies")}
+            for recipe in matrix.rows
+        ],
+        "verdicts": [
+            {"recipe": recipe, "variant": variant}
+            | {mode: _text(row.get(mode)) for mode in matrix.precisions}
+            for recipe, rows in matrix.rows.items()
+            for variant, row in rows.items()
+        ],
+        "results": [flat_row(r) | {"recommended": r.trial.id in chosen} for r in results.finished],
+    }
+    tradeoffs = {recipe: tradeoffs_of(matrix.cells(recipe)) for recipe in matrix.rows}
+    points = [
+        {"recipe": recipe, "set_up": point.label, "verdict": point.verdict, "pareto": point.on_front}
+        | {"peak_bytes": point.peak_bytes, time: point.seconds}
+        | {"time_of": "one row, on all devices" if found.per_row else "one step"}
+        for recipe, found in tradeoffs.items()
+        for point in found.points
+    ]
+    content = Content([], summary, ["summary", *["emulated"] * emulated])
+    return Overview(content, tables, points, time, _files(results.store.folder))
+
+
+def _text(cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    fault = cell.result and cell.result.judgement.fault
+    verdict = f"{SIGNS[cell.verdict]} {cell.verdict} {cell.seeds}".strip()
+    return f"{verdict}: {place(fault)}" if fault else verdict
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    """Hidden files are locks, half-written files, or not ours."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        left_out = _LEFT_OUT if Path(parent) == folder else ()
+        folders[:] = [name for name in folders if name not in left_out and not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return {path.relative_to(folder).as_posix(): path for path in sorted(found) if path.is_file()}
