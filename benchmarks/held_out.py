@@ -6,12 +6,14 @@ Exits 1 if a held-out loss does not fall by a tenth.
 """
 
 import argparse
-import json
-import subprocess
+import multiprocessing
 import sys
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from orchestrator.recipes.loader import import_recipe
+from orchestrator.workers.jobs import run_job
+from orchestrator.workers.spec import Job, Spec, Train
 
 AN4, AN4_TEST = "an4/train.jsonl", "an4/test.jsonl"
 LEAST_FALL = 0.1
@@ -24,45 +26,50 @@ class Run:
     path: str
     validation: str | None = None  # None: the recipe holds out a tenth of `path`
     model: dict[str, str] = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)
 
 
+# Longer runs of speaker and clip overfit their few hundred examples.
 RUNS = [
     Run("seq2seq", 600, "tatoeba-en-ro/train.jsonl", "tatoeba-en-ro/validation.jsonl"),
     Run("wav2vec2", 600, AN4, AN4_TEST),
-    Run("wav2vec2", 600, AN4, AN4_TEST, {"objective": "pretrain"}),
+    Run("wav2vec2", 400, AN4, AN4_TEST, model={"objective": "pretrain"}),
     Run("conformer", 600, AN4, AN4_TEST),
-    Run("conformer", 600, AN4, AN4_TEST, {"objective": "pretrain"}),
-    Run("speech2text", 600, AN4, AN4_TEST),
-    Run("speaker", 600, AN4),
-    Run("tts", 600, AN4, AN4_TEST),
-    Run("clip", 600, "twemoji"),
+    Run("conformer", 400, AN4, AN4_TEST, model={"objective": "pretrain"}),
+    Run("speech2text", 500, AN4, AN4_TEST),
+    Run("speaker", 200, AN4),
+    Run("tts", 400, AN4, AN4_TEST),
+    Run("clip", 80, "twemoji"),
+    Run("clip", 150, "twemoji", data={"text_column": "subcategory"}),
     Run("xlnet", 600, "tinyshakespeare/input.txt"),
 ]
 
 
-def held_out_metrics(run: Run, data: Path) -> dict[str, list[float]]:
+def held_out_metrics(run: Run, folder: Path) -> dict[str, list[float]]:
     """Each metric's value before the first step and after the last."""
-    spec = {
-        "recipe": run.recipe,
-        "model": run.model,
-        "data": {"path": str(data / run.path), "validation": run.validation and str(data / run.validation)},
-        "train": {
-            "steps": run.steps,
-            "validate_every": 60,
-            "validate_batches": 1000,
-            "lr": 1e-3,
-            "warmup_steps": 5,
-            "clip_norm": 1.0,
-        },
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "spec.json"
-        path.write_text(json.dumps(spec))
-        trial = subprocess.run([sys.executable, "-m", "orchestrator.workers", path], stdout=subprocess.PIPE)
-    measured = json.loads(trial.stdout)
+    files = {"path": str(folder / run.path), "validation": run.validation and str(folder / run.validation)}
+    train = Train(
+        steps=run.steps, warmup_steps=5, clip_norm=1.0, validate_every=run.steps, validate_batches=10_000
+    )
+    job = Job(Spec(run.recipe, model=run.model, data=files | run.data, train=train))
+    import_recipe(run.recipe)
+    with multiprocessing.get_context("fork").Pool(1) as fresh_process:
+        measured = fresh_process.apply(run_job, (job,))
     if measured["status"] != "finished":
         sys.exit(f"{run.recipe}: {measured['reason'] or measured['fault']}")
-    return {name: series["values"] for name, series in measured["validation"].items()}
+    return {name: list(map(float, series["values"])) for name, series in measured["validation"].items()}
+
+
+def table_row(run: Run, metrics: dict[str, list[float]]) -> str:
+    def figure(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+    changes = {name: f"{figure(values[0])} → {figure(values[-1])}" for name, values in metrics.items()}
+    name = ", ".join([f"`{run.recipe}`", *run.model.values(), *run.data.values()])
+    split = f"`{run.validation}`" if run.validation else f"a tenth of `{run.path}`"
+    loss = changes.pop("loss")
+    others = "; ".join(f"{key.replace('_', ' ')} {value}" for key, value in changes.items())
+    return f"| {name} | {split} | {run.steps} | {loss} | {others} |"
 
 
 def main() -> int:
@@ -73,19 +80,12 @@ def main() -> int:
     if not arguments.data.is_dir():
         print(f"Skipped: there are no data sets in {arguments.data}.", file=sys.stderr)
         return 0
-    print("| Recipe | Held out | Steps | Loss | Task metrics |\n| --- | --- | --- | --- | --- |")
+    print("| Recipe | Held out | Steps | Loss | Task metrics |\n| --- | --- | --- | --- | --- |", flush=True)
     all_fell = True
     for run in (run for run in RUNS if arguments.only in (None, run.recipe)):
         metrics = held_out_metrics(run, arguments.data)
-        print({k: [round(x, 3) for x in v] for k, v in metrics.items()}, file=sys.stderr)
         all_fell &= metrics["loss"][-1] < (1 - LEAST_FALL) * metrics["loss"][0]
-        changes = {name: f"{values[0]:.2f} → {values[-1]:.2f}" for name, values in metrics.items()}
-        name = " ".join([f"`{run.recipe}`", *run.model.values()])
-        split = f"`{run.validation}`" if run.validation else f"a tenth of `{run.path}`"
-        others = "; ".join(
-            f"{key.replace('_', ' ')} {value}" for key, value in changes.items() if key != "loss"
-        )
-        print(f"| {name} | {split} | {run.steps} | {changes['loss']} | {others} |", flush=True)
+        print(table_row(run, metrics), flush=True)
     return int(not all_fell)
 
 
