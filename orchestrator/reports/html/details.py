@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import sub
 from typing import Any
 
 from ...judging.results import Result, Results
@@ -15,8 +16,8 @@ from . import series
 from .matrix import UNFINISHED
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if 1e3 <= ratio < 1e6 else f"{ratio:.3g}x"
+def _times(ratio: float) -> str:
+    return "ample" if ratio >= 1e6 else f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.3g}x"
 
 
 def _share(value: float) -> str:
@@ -31,7 +32,7 @@ FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "twin_gap": ("Gap to twin", "{:+.2g}".format),
     "twin_tolerance": ("Gap allowed", "{:.2g}".format),
     "gradient_error": ("Gradient error", _share),
-    "headroom": ("Headroom", times),
+    "headroom": ("Headroom", _times),
     "overflow_step": ("Overflow step (predicted)", "{:,}".format),
     "skipped_steps": ("Skipped steps", "{:,}".format),
     "lr_sensitivity": ("LR sensitivity", "{:.3g}".format),
@@ -80,11 +81,14 @@ class Details:
         if not measured.losses:
             return None
         scaled = MODES[result.trial.spec.precision].scale_loss
+        twin, tolerance = self._results.twin_of(result), result.metrics["twin_tolerance"]
+        gaps = list(map(sub, measured.losses, twin.measured.losses)) if twin and tolerance else []
         return {
             "steps": len(measured.losses),
             "window": comparison_window(len(measured.losses)),
-            "tolerance": result.metrics["twin_tolerance"],
+            "tolerance": tolerance,
             "loss": series.curve(measured.losses, most),
+            "gap": series.curve(gaps, most) if gaps else None,
             "gradNorm": series.curve(measured.grad_norms, most),
             "lossScale": series.curve(measured.loss_scales, most) if scaled else None,
         }
@@ -115,7 +119,9 @@ class Details:
 
 def _figure(result: Result, metric: str) -> str:
     value = result.metrics.get(metric)
-    if value is None or (metric == "skipped_steps" and not value):
+    # A trial that stopped at a fault was measured only up to it, and an overflow has no size.
+    partial = result.measured.status != "finished" and metric in ("headroom", "skipped_steps")
+    if value is None or partial or (metric == "skipped_steps" and not value):
         return ""
     return FIGURES[metric][1](value)
 

@@ -29,7 +29,7 @@ class Cell:
 
     @cached_property
     def result(self) -> Result | None:
-        return worst(self.results) if self.results else None
+        return worst(sorted(self.results, key=lambda result: not result.warnings)) if self.results else None
 
     @property
     def trial(self) -> Trial:

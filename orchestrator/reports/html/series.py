@@ -10,7 +10,7 @@ from itertools import pairwise
 from ...workers.records import Layer
 
 # What a whole page may hold, which comes to about 10 MB.
-_POINTS_IN_ALL, _MODULES_IN_ALL = 120_000, 170_000
+_POINTS_IN_ALL, _MODULES_IN_ALL = 100_000, 160_000
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 // Every chart, drawn with Observable Plot.
 
 const OWN = "#1f5fbf", TWIN = "#5b6575", BAD = "#c01820", GOOD = "#14663a";
-const TONES = { stable: GOOD, degraded: "#b06f00", broken: BAD };
-const FRAME = { marginLeft: 50, marginRight: 12, marginTop: 14, style: { fontSize: "11px" } };
-const HALO = { stroke: "white", strokeWidth: 3 };
+const TONES = { degraded: "#b06f00", broken: BAD };
+const FRAME = { marginLeft: 56, marginRight: 12, marginTop: 14, style: { fontSize: "11px" } };
+const HALO = { stroke: "white", strokeWidth: 4 };
 
 function number(value) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "nan" : value > 0 ? "inf" : "-inf";
   const size = Math.abs(value);
-  return d3.format(size && (size < 1e-3 || size >= 1e6) ? ".2~e" : ",.5~r")(value);
+  return d3.format(size && (size < 1e-4 || size >= 1e6) ? ".2~e" : ",.6~r")(value);
 }
 
 function pointsOf(curve) {
@@ -59,23 +59,36 @@ function curveMarks(points) {
 
 function lossChart(trial, twin, width) {
   const own = pointsOf(trial.curves?.loss), theirs = pointsOf(twin?.curves?.loss).filter(isFinitePoint);
-  const { tolerance, steps = 0, window } = trial.curves ?? {};
+  const { tolerance, steps = 0 } = trial.curves ?? {};
   const band = Number.isFinite(tolerance) ? theirs : [];
   const y = valueAxis([...own, ...theirs].map((point) => point.value));
   const lower = (point) => Math.max(point.value - tolerance, y.type ? y.domain[0] : -Infinity);
   if (!y.type && band.length) {
     y.domain = d3.extent([...y.domain, d3.min(band, lower), d3.max(band, (point) => point.value + tolerance)]);
   }
-  const judged = band.length ? [Math.max(steps - window, 0)] : [];
   return Plot.plot({
     ...FRAME, width, height: 170, y,
     x: stepAxis(Math.max(steps, twin?.curves?.steps ?? 0) - 1, width),
     marks: [
-      Plot.rectX(judged, { x1: (step) => step, x2: steps - 1, fill: TWIN, fillOpacity: 0.07 }),
-      Plot.text(judged, { x: steps - 1, text: () => "judged here", frameAnchor: "top", textAnchor: "end", dx: -4, dy: 3, fill: TWIN }),
       Plot.areaY(band, { x: "step", y1: lower, y2: (point) => point.value + tolerance, fill: TWIN, fillOpacity: 0.25, className: "band" }),
       curveMarks(own),
       Plot.line(theirs, { x: "step", y: "value", stroke: "#1c2330", strokeWidth: 1, strokeDasharray: "3 3" }),
+    ],
+  });
+}
+
+// Most gaps are too small to see beside the loss itself.
+function gapChart({ gap, tolerance, steps, window }, width) {
+  const points = pointsOf(gap);
+  const [low, high] = d3.extent([-tolerance, tolerance, ...points.map((point) => orGap(point.value))]);
+  return Plot.plot({
+    ...FRAME, width, height: 115, x: stepAxis(steps - 1, width),
+    y: { label: null, domain: [low, high], ticks: 3, tickFormat: number, inset: 6 },
+    marks: [
+      Plot.rectX([0], { x1: steps - window, x2: steps - 1, fill: OWN, fillOpacity: 0.08 }),
+      Plot.rectY([0], { y1: -tolerance, y2: tolerance, fill: TWIN, fillOpacity: 0.18 }),
+      Plot.ruleY([0], { stroke: "#1c2330", strokeDasharray: "3 3" }),
+      curveMarks(points),
     ],
   });
 }
@@ -109,8 +122,13 @@ function blocksOf(layers) {
   return blocks;
 }
 
+function shortenings(name) {
+  const parts = name.split(".");
+  return [name, ...(parts.length > 2 ? [parts.slice(-3).join("."), `${parts.at(-3)} ${parts.at(-1)}`] : []), parts.slice(-2).join("."), parts.at(-1), ""];
+}
+
 // Only fp16's limits are near enough to share an axis with real values. Others are drawn once values approach them.
-function rangeChart(trial, layers, { values, marks, title, width }) {
+function rangeChart(trial, layers, { values, marks, title, width, bothLimits }) {
   const format = data.formats[trial.precision], half = data.formats["fp16-mixed"];
   const finite = values.filter((value) => value > 0 && Number.isFinite(value));
   const near = format.label === "fp16" || d3.max(finite) > 1e30 || d3.min(finite) < 1e-30;
@@ -119,24 +137,26 @@ function rangeChart(trial, layers, { values, marks, title, width }) {
   const limits = [
     { value: largest, text: `${label} overflows above ${number(largest)}${note}`, dy: -7 },
     { value: smallest, text: `${label} flushes to zero below ${number(smallest)}${note}`, dy: 8 },
-  ];
-  const blocks = blocksOf(layers), fits = (block) => ((block.end - block.start) / layers.length) * (width - 62) / 5.6;
-  const shortName = (block) => [block.name, block.name.split(".").at(-1), ""].find((name) => name.length <= fits(block));
+  ].slice(0, bothLimits || d3.min(finite) < 1e3 * smallest ? 2 : 1);
+  const [low, high] = d3.extent([...finite, ...limits.map((limit) => limit.value)]);
+  const margin = Math.max((high / low) ** 0.12, 2);
+  const blocks = blocksOf(layers), fits = (block) => ((block.end - block.start) / layers.length) * (width - 68) / 7;
+  const shortName = (block) => shortenings(block.name).find((name) => name.length <= fits(block));
   const faulty = layers.filter((layer) => trial.fault?.module && layer.name === trial.fault.module);
   const tone = near ? BAD : TWIN;
   return Plot.plot({
-    ...FRAME, width, height: 160, marginBottom: 18,
+    ...FRAME, width, height: 165, marginTop: 22, marginBottom: 18,
     x: { axis: null, domain: [-0.5, layers.length - 0.5] },
-    y: { label: null, tickFormat: number, ...decades(d3.min([...finite, smallest]) / 10, d3.max([...finite, largest]) * 10) },
+    y: { label: null, tickFormat: number, ...decades(low / margin, high * margin) },
     marks: [
       Plot.rectX(blocks.filter((_, index) => index % 2), { x1: "start", x2: "end", fill: TWIN, fillOpacity: 0.07 }),
       Plot.text(blocks, { x: (block) => (block.start + block.end) / 2, text: shortName, frameAnchor: "bottom", dy: 14, fill: TWIN }),
       Plot.ruleY(limits, { y: "value", stroke: tone, strokeDasharray: near ? null : "2 3" }),
       Plot.ruleX(faulty, { x: "index", stroke: BAD, strokeWidth: 9, strokeOpacity: 0.18 }),
+      limits.map(({ value, text, dy }) => Plot.text([text], { y: value, dy, dx: 2, frameAnchor: "left", fill: tone })),
       marks,
-      limits.map(({ value, text, dy }) => Plot.text([text], { y: value, dy, dx: 2, frameAnchor: "left", fill: tone, ...HALO })),
       faulty.map(({ index, name }) => Plot.text([`fault: ${name}`], {
-        x: index, frameAnchor: "top", dy: -13, fill: BAD, fontWeight: 700,
+        x: index, frameAnchor: "top", dy: -14, fill: BAD, fontWeight: 700,
         textAnchor: ["start", "middle", "end"][Math.floor((3 * index) / layers.length)],
       })),
       Plot.tip(layers, Plot.pointerX({ x: "index", frameAnchor: "middle", lineWidth: 40, title: (layer) => `${layer.name || "the model"}\n${title(layer)}` })),
@@ -164,9 +184,10 @@ function gradientChart(trial, layers, scale, width) {
   const [low, high] = [(layer) => orGap(layer.rms * scale), (layer) => orGap(layer.largest * scale)];
   return rangeChart(trial, layers, {
     width,
+    bothLimits: true,
     values: layers.flatMap((layer) => [low(layer), high(layer)]),
     title: (layer) => `RMS: ${measuredOr(low(layer))}\nlargest: ${measuredOr(high(layer))}`,
-    marks: [Plot.ruleX(layers, { x: "index", y1: low, y2: high, stroke: OWN, strokeWidth: 2.5, strokeLinecap: "round" })],
+    marks: [Plot.ruleX(layers, { x: "index", y1: low, y2: high, stroke: (layer) => (layer.otherFormat ? "#a9b1be" : OWN), strokeWidth: 2.5, strokeLinecap: "round" })],
   });
 }
 
@@ -174,29 +195,33 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
   const bytes = (value) => `${d3.format(".3~s")(value)}B`, seconds = (value) => `${d3.format(".3~s")(value)}s`;
   const axis = (key, tickFormat) => {
     const [low, high] = d3.extent(points, (point) => point[key]);
-    const spread = high > 30 * low ? decades(low, high) : { domain: [0, 1.12 * high], ticks: 5 };
+    const margin = Math.max(0.2 * (high - low), 0.1 * high);
+    const spread = high > 30 * low ? decades(low, high) : { domain: [Math.max(low - margin, 0), high + margin], ticks: 4 };
     return { ...spread, tickFormat, grid: true, labelArrow: false };
   };
   const at = { x: "seconds", y: "peak_bytes" }, front = points.filter((point) => point.on_front);
+  const linked = { ...at, href: (point) => `#${point.id}` };
   const chosen = points.filter((point) => isRecommended(point.id));
   const time = document.body.dataset.timeLabel;
   const frame = {
     ...FRAME, width, height: 225, marginTop: 24, marginBottom: 36,
-    x: { ...axis("seconds", seconds), label: perRow ? `${time} (times devices, per row of a batch)` : time },
+    x: { ...axis("seconds", seconds), label: perRow ? `${time}; all devices, per row` : time },
     y: { ...axis("peak_bytes", bytes), label: "Peak memory" },
   };
-  const [x, y] = [Plot.scale({ x: { ...frame.x, range: [50, width - 12] } }), Plot.scale({ y: { ...frame.y, range: [189, 24] } })];
-  const labels = spacedLabels([...chosen, ...front, ...(points.length <= 12 ? points : [])], x.apply, y.apply, width);
+  const [x, y] = [Plot.scale({ x: { ...frame.x, range: [56, width - 12] } }), Plot.scale({ y: { ...frame.y, range: [189, 24] } })];
+  const labels = spacedLabels([...chosen, ...front, ...points.slice(0, 200)], x.apply, y.apply, width);
   return Plot.plot({
     ...frame,
     marks: [
-      Plot.line(front, { ...at, stroke: GOOD, curve: "step-after", className: "front" }),
-      Plot.dot(chosen, { ...at, r: 9, stroke: GOOD, fill: "#e2f4e8" }),
-      Plot.text(points, {
-        ...at, fontSize: 13, fontWeight: 700, href: (point) => `#${point.id}`,
-        text: (point) => (isRecommended(point.id) ? "★" : data.signs[point.verdict]),
+      Plot.line(front, { ...at, stroke: GOOD, strokeOpacity: 0.35, strokeWidth: 2, curve: "step-after", className: "front" }),
+      Plot.text(points.filter((point) => point.verdict !== "stable"), {
+        ...linked, fontSize: 13, fontWeight: 700,
+        text: (point) => data.signs[point.verdict],
         fill: (point) => TONES[point.verdict] ?? TWIN,
       }),
+      Plot.dot(points.filter((point) => point.verdict === "stable"), { ...linked, r: 3.5, stroke: GOOD, fill: "white" }),
+      Plot.dot(front, { ...linked, r: 4.5, fill: GOOD }),
+      Plot.text(chosen, { ...linked, text: () => "★", fontSize: 22, fill: GOOD, ...HALO }),
       labels.map(({ point, side }) => Plot.text([point], { ...at, text: "label", dx: 12 * side, textAnchor: side > 0 ? "start" : "end", pointerEvents: "none", fill: "#1c2330", ...HALO })),
       Plot.tip(points, Plot.pointer({ ...at, pointerEvents: "none", title: (point) => `${point.label}: ${point.verdict}\n${bytes(point.peak_bytes)}, ${seconds(point.seconds)}` })),
     ],
@@ -208,10 +233,10 @@ function spacedLabels(points, x, y, width) {
   const taken = points.map((point) => ({ from: x(point.seconds) - 5, to: x(point.seconds) + 5, top: y(point.peak_bytes) }));
   const placed = [];
   for (const point of new Set(points)) {
-    const [centre, top, length] = [x(point.seconds), y(point.peak_bytes), 5.6 * point.label.length];
+    const [centre, top, length] = [x(point.seconds), y(point.peak_bytes), 6.2 * point.label.length];
     const free = [{ side: -1, from: centre - 12 - length }, { side: 1, from: centre + 12 }]
       .map((box) => ({ ...box, point, top, to: box.from + length }))
-      .find((box) => box.from > 50 && box.to < width && !taken.some((other) => Math.abs(other.top - top) < 11 && other.from < box.to && box.from < other.to));
+      .find((box) => box.from > 56 && box.to < width && !taken.some((other) => Math.abs(other.top - top) < 11 && other.from < box.to && box.from < other.to));
     if (free) {
       taken.push(free);
       placed.push(free);

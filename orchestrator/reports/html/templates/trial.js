@@ -61,6 +61,8 @@ function curveCharts(trial, width) {
     curves.loss.steps && `${curves.steps.toLocaleString("en")} steps, thinned to their highs and lows`,
   ];
   const charts = [captioned("Loss", notes, lossChart(trial, twin, width))];
+  const judged = `the verdict holds the mean of the last ${curves.window} steps against the band`;
+  if (curves.gap) charts.push(captioned("Loss minus the twin's", [judged], gapChart(curves, width)));
   if (curves.steps > 1) {
     const each = curves.lossScale ? (width - 16) / 2 : width;
     charts.push(element("div", { class: "pair" },
@@ -82,7 +84,7 @@ function layerCharts(trial, width) {
     format.label !== "fp16" && `${format.label} holds ${number(format.smallest)} to ${number(format.largest)}`,
     layers.length < trial.layers.count && `the ${layers.length} most extreme of ${trial.layers.count} modules`,
   ];
-  const scaled = ["RMS to largest, at the last probe", scale !== 1 && `times the loss scale of ${number(scale)}`];
+  const scaled = ["RMS to largest, at the last probe", scale !== 1 && `times the loss scale of ${number(scale)}`, has("otherFormat") && "grey: in another format"];
   return [
     (has("activation") || has("twin")) && captioned("Activations, module by module", notes, activationChart(trial, layers, width)),
     has("rms") && captioned("Gradients, module by module", scaled, gradientChart(trial, layers, scale, width)),

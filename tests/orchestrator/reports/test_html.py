@@ -1,0 +1,94 @@
+"""What the page holds, without a browser."""
+
+import math
+import random
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.judging.results import Results
+from orchestrator.reports.html import render
+from orchestrator.reports.html.findings import advice_for
+from orchestrator.reports.html.matrix import matrix_of
+from orchestrator.reports.html.series import Allowance, kept_layers, kept_steps
+from orchestrator.reports.html.tradeoffs import tradeoffs_of
+from orchestrator.workers.records import Layer, Measurements
+from tests.orchestrator.tracking.sweeps import overflowed, stored, trained, trial
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thinning_keeps_both_ends_a_spike_a_dip_and_a_nonfinite_step(seed):
+    draw = random.Random(seed)
+    values = [draw.random() for _ in range(draw.randrange(200, 20_000))]
+    spike, dip, broken = draw.sample(range(len(values)), 3)
+    values[spike], values[dip], values[broken] = 50.0, -50.0, draw.choice([math.nan, math.inf])
+    kept = kept_steps(values, 64)
+    assert len(kept) <= 64 and kept == sorted(kept)
+    assert {0, len(values) - 1, spike, dip, broken} <= set(kept)
+
+
+def test_thinning_keeps_the_faulty_module_and_the_extremes():
+    layers = [Layer(f"m{index}", "float16", 1.0, 1.0, 1.0) for index in range(900)]
+    layers[123], layers[456] = Layer("large", "float16", 6e4), Layer("tiny", "float16", 1.0, 1.0, 1e-9)
+    names = [layer.name for layer in kept_layers(layers, 32, {"m777"})]
+    assert len(names) <= 32 and {"large", "tiny", "m777"} <= set(names)
+
+
+def test_a_thousand_long_runs_of_a_deep_model_stay_under_15_mb(tmp_path, monkeypatch):
+    allowance = Allowance.among(1000)
+    monkeypatch.setattr(Allowance, "among", lambda trials: allowance)
+    draw = random.Random(0)
+    layers = [Layer(f"layers.{n}", "float16", draw.random(), 1.0, draw.random()) for n in range(900)]
+    outcomes = [(trial(), trained(3000, layers=layers))]
+    before = len(render(Results(stored(tmp_path / "one", outcomes))))
+    measured = trained(3000, layers=layers)
+    measured.grad_norms = measured.loss_scales = [draw.choice([math.inf, 1.0, 2.0]) for _ in range(3000)]
+    after = len(render(Results(stored(tmp_path / "two", [*outcomes, (trial("fp16-mixed"), measured)]))))
+    assert before + 999 * (after - before) < 15e6
+
+
+def test_the_pareto_front_is_the_stable_set_ups_that_no_other_beats_on_both(tmp_path):
+    draw = random.Random(1)
+    costs = {f"w{n}": (draw.uniform(0.01, 0.1), draw.randrange(10**6, 10**7)) for n in range(30)}
+    outcomes = [(trial(wrap=wrap), trained(seconds=s, peak=peak)) for wrap, (s, peak) in costs.items()]
+    cheap_but_broken = overflowed()
+    cheap_but_broken.step_seconds = [1e-3] * 4
+    results = Results(stored(tmp_path, [*outcomes, (trial("fp16-mixed", wrap="w0"), cheap_but_broken)]))
+    points = tradeoffs_of(matrix_of(results).cells("net")).points
+    unbeaten = {w for w, (s, p) in costs.items() if not any(a < s and b < p for a, b in costs.values())}
+    assert {point.label for point in points if point.on_front} == {f"fp32 {wrap}" for wrap in unbeaten}
+    assert len(points) == 31
+
+
+def test_set_ups_with_other_batch_sizes_are_timed_by_the_row(tmp_path):
+    outcomes = [(trial(batch=size), trained(seconds=0.01, batch_size=size)) for size in (4, 16)]
+    found = tradeoffs_of(matrix_of(Results(stored(tmp_path, outcomes))).cells("net"))
+    assert found.per_row and [point.seconds for point in found.points] == [0.01 / 16, 0.01 / 4]
+
+
+@pytest.mark.parametrize(
+    ("measured", "budget", "why"),
+    [
+        (None, None, "not finished"),
+        (trained(peak=9_000_000_000), 8_000_000_000, "budget of 8 GB"),
+        (Measurements("skipped", "No GPU."), None, "skipped"),
+        (Measurements("error", "It crashed."), None, "No set-up was stable"),
+    ],
+)
+def test_a_recipe_with_no_recommendation_says_why(tmp_path, measured, budget, why):
+    results = Results(stored(tmp_path, [(trial(), measured)], memory=budget))
+    assert why in advice_for("net", results, matrix_of(results)).why_none
+    assert why in render(results)
+
+
+def test_only_a_cpu_sweep_is_labelled_emulated(tmp_path):
+    for device in ("cpu", "cuda"):
+        page = render(Results(stored(tmp_path / device, [(trial(device=device), trained())])))
+        assert ("Emulated." in page) == ("not GPU speed" in page) == (device == "cpu")
+
+
+def test_the_report_and_the_tracker_import_nothing_slow():
+    code = "import sys, orchestrator.reports.html, orchestrator.tracking.live; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "numpy", "ray", "wandb"} & set(loaded.split())
