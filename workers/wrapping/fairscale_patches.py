@@ -81,6 +81,13 @@ class PatchedUnit(fsdp.FullyShardedDataParallel):
                 parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
         super()._prep_grads_for_backward()
 
+    def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
+        """On one rank it slices weights that it has not flattened, which fails for a scalar."""
+        for parameter in self.params:
+            if not parameter.dim():
+                parameter.data = parameter.data.reshape(1)
+        return super()._rebuild_full_params(force_full_precision)
+
     def _setup_streams(self) -> None:
         """After backward it frees every unit's gathered weights, but prepares a unit only at its first call."""
         for unit in self._units():
