@@ -1,83 +1,43 @@
 """Predicts a trial's peak memory by running its real step on tensors that have no storage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..recipes.errors import InputError
 from .diagnosis import exceptions
 from .emulation import emulate_cuda
 from .probes.peak import PeakMeter
+from .probes.weightless import Weightless
 from .ranks import Ranks
 from .records import CannotRun, Memory, Prediction
 from .spec import DEFAULT_STEPS, Job, Spec
-from .tensors import map_tensors, tensors_in
 from .training import assembly, batches
 from .training.core import Trainer
+from .wrapping import limits
 from .wrapping.parallel import Replicated, Unsharded
-from .wrapping.skeleton import build_skeleton, replace_parameters
+from .wrapping.skeleton import build_skeleton
 
-aten = torch.ops.aten
 _BATCHES_SEEN = 200
-_REAL_ELEMENTS = 2**22  # a floating tensor made from nothing is fake above this size
-_LARGEST_BATCH = 2**20
-
-
-class _WeightlessMode(TorchDispatchMode):
-    """What depends on a weight is fake. Labels, lengths, masks and LayerDrop's draws stay real."""
-
-    def __init__(self, fake_mode: FakeTensorMode) -> None:
-        super().__init__()
-        self.fake_mode = fake_mode
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        given = list(tensors_in((args, kwargs)))
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        if not any(isinstance(tensor, FakeTensor) for tensor in given):
-            size = args[0] if args and isinstance(args[0], list | tuple) and not given else ()
-            floating = (kwargs.get("dtype") or torch.float32).is_floating_point
-            if (
-                floating
-                and all(isinstance(n, int) for n in size)
-                and torch.Size(size).numel() > _REAL_ELEMENTS
-            ):
-                with self.fake_mode:
-                    return func(*args, **kwargs)
-            return func(*args, **kwargs)
-        if func.overloadpacket is aten._ctc_loss:  # no shape rule, as it depends on the lengths
-            frames, rows = args[0].shape[:2]
-            return args[0].new_empty(rows), args[0].new_empty(rows, frames, 2 * int(max(args[3])) + 1)
-        if func.overloadpacket is aten._ctc_loss_backward:
-            return torch.empty_like(args[1])
-        if func is aten.index.Tensor:  # a real mask says how many values it picks
-            indices = [part for index in args[1] for part in _positions(index)]
-            return func(args[0], indices)
-        if func is aten.masked_select.default and not isinstance(args[1], FakeTensor):
-            return args[0].new_empty(int(args[1].expand_as(torch.empty(args[0].shape, device="meta")).sum()))
-        if func._schema.is_mutable and not isinstance(args[0], FakeTensor) and isinstance(args[0], Tensor):
-            return args[0]  # a real tensor cannot take fake values, and keeps its size either way
-        return func(*args, **kwargs)
-
-
-def _positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    real_mask = index is not None and index.dtype is torch.bool and not isinstance(index, FakeTensor)
-    return index.nonzero(as_tuple=True) if real_mask and index is not None else (index,)
+# Labels and masks stay real, so a rank's batch is traced only up to these sizes, and extrapolated beyond.
+_TRACED_ROWS = 4096
+_TRACED_ELEMENTS = 2**24
+_LARGEST_BATCH = 2**24
 
 
 def predict(job: Job) -> Prediction:
     """`options["usable_bytes"]` also asks for the largest batch that fits in so many."""
     try:
-        with emulate_cuda(half_kernels=False), _fake_ranks(job.spec):
-            return _predict(job.spec, job.options.get("usable_bytes"))
+        limits.require_known(job.spec)
+        spec = replace(job.spec, train=replace(job.spec.train, compile=False))
+        with emulate_cuda(half_kernels=False), _fake_ranks(spec):
+            return _predict(spec, job.options.get("usable_bytes"))
     except InputError:
         raise
     except CannotRun as limit:
@@ -112,64 +72,85 @@ def _fake_ranks(spec: Spec) -> Iterator[None]:
 def _predict(spec: Spec, usable_bytes: int | None) -> Prediction:
     recipe = assembly.load_recipe(spec)
     seen = min(spec.train.step_limit or DEFAULT_STEPS, _BATCHES_SEEN)
-    batch = max(islice(batches.BatchStream(recipe, spec), seen), key=batches.elements)
-    model = build_skeleton(recipe).train()
-    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with fake_mode:
-        replace_parameters(model, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype))
+    longest = _longest(islice(batches.BatchStream(recipe, spec), seen))
+    model, size = build_skeleton(recipe).train(), spec.world_size
+    weightless = Weightless(model)
     parallelism = {"none": Unsharded, "ddp": Replicated}.get(spec.wrap.shard) or assembly.sharding(spec.wrap)
-    with _WeightlessMode(fake_mode):
-        trainer = assembly.assemble(
-            spec, recipe, model, Ranks(torch.device("cpu"), 0, spec.world_size), parallelism
-        )
-        memory, size = _trace(trainer, batch), batches.rows(batch)
-        if usable_bytes is None or not size:
-            return Prediction(memory, size or None)
-        return Prediction(memory, size, _largest_batch(trainer, batch, memory, usable_bytes))
+    with weightless.running():
+        trainer = assembly.assemble(spec, recipe, model, Ranks(torch.device("cpu"), 0, size), parallelism)
+        # The step is handed rank 0's rows alone, so that the other ranks' rows need not exist.
+        trainer.ranks = Ranks(trainer.ranks.device)
+        traced = [(_trace(trainer, weightless, batches.split(batch, size)[0]), batch) for batch in longest]
+        memory, batch = max(traced, key=lambda pair: pair[0].peak_bytes)
+        rows, micro_batches = batches.rows(batch), spec.train.accumulate
+        if usable_bytes is None or not rows:
+            return Prediction(memory, rows or None)
+
+        def peak(units: int) -> int:
+            repeated = batches.take_rows(batch, [row % rows for row in range(units * micro_batches)])
+            return _trace(trainer, weightless, repeated).peak_bytes
+
+        unit = size * micro_batches
+        traceable = min(_TRACED_ROWS, _TRACED_ELEMENTS * rows // batches.elements(batch)) // micro_batches
+        known = {rows // unit: memory.peak_bytes}
+        return Prediction(memory, rows, unit * _most_units(peak, known, usable_bytes, max(traceable, 4)))
 
 
-def _trace(trainer: Trainer, batch: Any) -> Memory:
+def _longest(stream: Iterator[Any]) -> list[Any]:
+    """The largest batch by each measure: a long source and a long target do not cost the same."""
+    records: dict[int, tuple[tuple[int, int], Any]] = {}
+    for batch in stream:
+        sizes = batches.sizes(batch)
+        for measure, size in enumerate(sizes):
+            if measure not in records or (size, sizes[0]) > records[measure][0]:
+                records[measure] = (size, sizes[0]), batch
+    return list({tuple(batches.sizes(batch)): batch for _, batch in records.values()}.values())
+
+
+def _trace(trainer: Trainer, weightless: Weightless, batch: Any) -> Memory:
+    """The peak is that of a step in which LayerDrop drops nothing, whichever way it reads its draw."""
     meter = PeakMeter(trainer)
-    meter.begin(batch)
-    with meter.during("backward"):
-        trainer.backward(batch, meter.forward)
-        trainer.unscale()
-    with meter.during("update"):
-        trainer.update(0.0)
-    meter.end(applied=True)
-    trainer.zero_grad()
+    for weightless.draw in (0.999, 0.001):
+        meter.begin(batch)
+        with meter.during("backward"):
+            trainer.backward(batch, meter.forward)
+            trainer.unscale()
+        weightless.updating = True
+        with meter.during("update"):
+            trainer.update(0.0)
+        weightless.updating = False
+        meter.end(applied=True)
+        trainer.zero_grad()
+        if meter.ran_every_block or not weightless.drew:
+            break
     return meter.memory
 
 
-def _largest_batch(trainer: Trainer, batch: Any, memory: Memory, usable_bytes: int) -> int:
-    """Repeats the rows of the longest batch. Every size that it reports was traced."""
-    size, unit = batches.rows(batch), trainer.spec.world_size * trainer.spec.train.accumulate
-
-    def peak(units: int) -> int:
-        rows = torch.arange(units * unit) % size
-
-        def resized(tensor: Tensor) -> Tensor:
-            if not tensor.dim() or len(tensor) != size:
-                return tensor
-            large = tensor.is_floating_point() and tensor[0].numel() * len(rows) > _REAL_ELEMENTS
-            return torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype) if large else tensor[rows]
-
-        return _trace(trainer, map_tensors(resized, batch)).peak_bytes
-
-    peaks = {size // unit: memory.peak_bytes}
-    fits, too_many = 0, _LARGEST_BATCH // unit + 1
-    units = size // unit
+def _most_units(peak: Callable[[int], int], peaks: dict[int, int], budget: int, traceable: int) -> int:
+    """The largest count whose peak is within the budget: exactly up to 100, and to 1% above."""
+    fits, too_many = 0, _LARGEST_BATCH
+    units = next(iter(peaks))
     while True:
-        fits, too_many = (units, too_many) if peaks[units] <= usable_bytes else (fits, units)
-        if too_many - fits <= max(1, fits // 100):
-            return fits * unit
+        fits, too_many = (units, too_many) if peaks[units] <= budget else (fits, units)
+        step = max(1, fits // 100)
+        if too_many - fits <= step:
+            return fits
+        if fits >= traceable:
+            sizes = (fits // 4, fits // 2, fits)
+            return _extrapolated({size: peaks.get(size) or peak(size) for size in sizes}, budget)
         # Memory is close to linear in the batch, so a line through the last two points lands near.
-        (one, first), (other, second) = (
-            list(peaks.items())[-2:] if len(peaks) > 1 else ((0, 0), *peaks.items())
-        )
+        (one, first), (other, second) = [(0, 0), *peaks.items()][-2:]
         slope = (second - first) / (other - one)
-        guess = other + (usable_bytes - second) / slope if slope > 0 else other * 16 if fits else 1
-        units = max(
-            fits + max(1, fits // 100), min(int(guess), too_many - 1, max(64 * fits, 1) if fits else too_many)
-        )
+        guess = int(other + (budget - second) / slope) if slope > 0 else other * 16 if fits else 1
+        if len(peaks) > 6 and too_many <= traceable:  # it is not, as where the update sets the peak
+            guess = (fits + too_many) // 2
+        units = max(fits + step, min(guess, too_many - 1, traceable))
         peaks[units] = peak(units)
+
+
+def _extrapolated(peaks: dict[int, int], budget: int) -> int:
+    """Along a parabola, since a contrastive loss grows with the square of the batch."""
+    square, linear, constant = np.polyfit(list(peaks), list(peaks.values()), 2)
+    sizes = np.geomspace(max(peaks), _LARGEST_BATCH, 4000).round()
+    within = max(square, 0.0) * sizes**2 + linear * sizes + constant <= budget
+    return int(sizes[within].max(initial=max(peaks)))

@@ -141,6 +141,27 @@ def plan_in_process():
 
 
 @pytest.fixture
+def shape():
+    """`shape("Tied")` names that small recipe in shapes.py."""
+    return lambda name: f"{Path(__file__).with_name('shapes.py')}:{name}"
+
+
+@pytest.fixture
+def faithful():
+    """Asserts that a wrapped run finished, was checked against the unwrapped model, and matched it."""
+
+    def check(measured):
+        assert measured.status == "finished", measured.traceback or measured.reason or measured.fault
+        assert measured.gradient_checks
+        for found in measured.gradient_checks:
+            assert found.wrap_fault is None
+            assert found.wrap_error is not None
+        return measured
+
+    return check
+
+
+@pytest.fixture
 def case():
     """`case("painter")` is the path of that recipe among the models with known answers."""
     if not CASES.is_dir():

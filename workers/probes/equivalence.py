@@ -18,10 +18,13 @@ def collect_gradients(trainer: Trainer) -> dict[str, Tensor]:
     gradients = {}
     for name, parameter in trainer.parallel.parameters.items():
         own = trainer.updated.get(name, parameter).grad
+        if (
+            own is not None and name not in trainer.updated
+        ):  # the optimizer leaves it out, so it is still scaled
+            own = own.float() / trainer.scaler.scale
         whole = trainer.parallel.collect(name, own)
         if whole is not None and trainer.ranks.first:
-            unscaled = name in trainer.updated or not trainer.parallel.updates(name)
-            gradients[name] = whole.to_dense().float().cpu() / (1.0 if unscaled else trainer.scaler.scale)
+            gradients[name] = whole.to_dense().float().cpu()
     return gradients
 
 
@@ -60,6 +63,14 @@ class Equivalence:
         self._trainer, self._replayer, self._measured = trainer, replayer, measured
         formats = [trainer.policy.mode.format, FORMATS[trainer.spec.wrap.reduce_dtype or "float32"]]
         self._tolerance = max(number_format.wrap_tolerance for number_format in formats)
+        self._rounding = trainer.policy.mode.format.gradient_tolerance
+        self._batch_norms = [
+            name
+            for module, name in trainer.names.items()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and not isinstance(module, nn.SyncBatchNorm)
+            if module.training
+        ]
 
     def check(
         self, moment: Moment, gradients: dict[str, Tensor], unwrapped: Outcome, least_norm: float
@@ -73,36 +84,57 @@ class Equivalence:
         if trainer.ranks.size > 1:
             whole = self._replayer.run(moment, trainer.policy, split=False)
             whole_error = gradient_error(gradients, whole.gradients, least_norm) if whole.sound else error
-            if error > tolerance >= whole_error:  # the loss itself looks across ranks
+            if error > tolerance and whole.looked_for_ranks:
+                # Only the batch in one piece can repeat such a loss, and it rounds other sums than the ranks do.
+                if whole_error <= max(tolerance, self._rounding):
+                    return whole_error, None
+                if whole.drew_random_numbers or self._batch_norms:
+                    self._measured.warn(
+                        "The wrap was not checked: the loss talks to other ranks, and each rank has its own "
+                        "random masks or BatchNorm statistics, so no single process can repeat it."
+                    )
+                    return None, None
+            elif error > tolerance >= whole_error:
                 return whole_error, None
-            if error > tolerance and whole.looked_for_ranks and whole.drew_random_numbers:
-                self._measured.warn(
-                    "The wrap was not checked: the loss both talks to other ranks and draws random numbers, "
-                    "so no single process can repeat it. Switch dropout off to check it."
-                )
-                return None, None
             self._warn_of_split(
-                whole_error > tolerance >= error and not whole.drew_random_numbers, whole_error
+                whole_error > max(tolerance, self._rounding)
+                and error <= tolerance
+                and not whole.drew_random_numbers,
+                whole_error,
             )
         if error > tolerance:
             differences = squared_differences(gradients, unwrapped.gradients)
             name = max(differences, key=differences.__getitem__)
             message = f"Gradients differ from the unwrapped model's by {error:.1%}, most of all in {name}."
-            return error, self._fault(name.rpartition(".")[0], "backward", moment, message)
-        return error, self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
+            fault: Fault | None = self._fault(name.rpartition(".")[0], "backward", moment, message)
+        else:
+            fault = self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
+        if fault and not self._repeats(moment, unwrapped):
+            self._measured.warn(
+                "The wrap was not checked: even unwrapped, the same step gives other results each time. "
+                "The recipe keeps a generator or a counter outside the model's attributes."
+            )
+            return None, None
+        return error, fault
+
+    def _repeats(self, moment: Moment, first: Outcome) -> bool:
+        again = self._replayer.run(moment, self._trainer.policy)
+        # A GPU's kernels add in any order.
+        noise = self._tolerance / 4 if self._trainer.ranks.device.type == "cuda" else 1e-6
+        return gradient_error(again.gradients, first.gradients) <= noise and all(
+            relative_error(again.buffers.get(key, value).double(), value.double()) <= noise
+            for key, value in first.buffers.items()
+            if not value.is_sparse
+        )
 
     def _fault(self, module: str, phase: str, moment: Moment, message: str) -> Fault:
         kind = "recompute_mismatch" if self._trainer.spec.wrap.shard == "none" else "shard_mismatch"
         return Fault(kind, module, "", phase, moment.step, "", message)
 
     def _warn_of_split(self, differs: bool, error: float) -> None:
-        names = self._trainer.names
-        norms = [
-            name for module, name in names.items() if isinstance(module, nn.modules.batchnorm._BatchNorm)
-        ]
-        if norms:
+        if self._batch_norms:
             self._measured.warn(
-                f"BatchNorm ({norms[0]}) normalises over each rank's part of the batch, so the losses differ "
+                f"BatchNorm ({self._batch_norms[0]}) normalises over each rank's part of the batch, so the losses differ "
                 "from a single process's."
             )
         elif differs:

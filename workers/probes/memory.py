@@ -37,6 +37,8 @@ class StorageCounter(TorchDispatchMode):
         self.current -= self._held.pop(key, (0, None))[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # a fake tensor's device, asked for several times an op
+            return func(*args)
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # a sharded tensor turns this into ops on its local parts
         result = func(*args, **(kwargs or {}))

@@ -21,7 +21,9 @@ _RETRIES = 12  # steps counted again because LayerDrop skipped a block
 class PeakMeter:
     """Counting is slow, so on a CPU it follows only the steps whose batch is in some way the largest so far."""
 
-    def __init__(self, trainer: Trainer, memory: Memory | None = None, largest_batch: Sequence[int] = ()) -> None:
+    def __init__(
+        self, trainer: Trainer, memory: Memory | None = None, largest_batch: Sequence[int] = ()
+    ) -> None:
         self.memory = memory or Memory(0, 0, 0, 0, 0)
         self.largest_batch = list(largest_batch)
         self._blocks = [trainer.model.get_submodule(name) for name in trainer.parallel.layout.blocks]

@@ -1,5 +1,6 @@
 """Compares what checkpointed blocks compute the second time with what they computed the first."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -41,10 +42,16 @@ class RecomputationWatch:
     def compare(self, first: Outputs, second: Outputs) -> None:
         if self.mismatch is not None:
             return
+        repeated: dict[nn.Module, deque[Tensor]] = defaultdict(deque)
+        for module, values in second:
+            repeated[module].append(values)
         with off_device():
-            for (module, expected), (module_again, actual) in zip(first, second, strict=False):
-                same_path = module is module_again and actual.shape == expected.shape
-                error = relative_error(actual, expected) if same_path else 1.0
+            for module, expected in first:
+                # A module may run only the first time, to fill a cache. If that matters, the block's output shows it.
+                if not repeated[module]:
+                    continue
+                actual = repeated[module].popleft()
+                error = relative_error(actual, expected) if actual.shape == expected.shape else 1.0
                 if error > self._tolerance:
                     self.mismatch = (module, error)
                     return

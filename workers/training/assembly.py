@@ -1,6 +1,5 @@
 """Sets a trial up, always in this order: seed, build in fp32, cast, move, checkpoint, shard, optimizer."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ...recipes.config import Config
-from ...recipes.errors import InputError
 from ...recipes.loader import Recipe
 from .. import randomness
 from ..precision.islands import islands_of
@@ -146,6 +144,7 @@ def assemble(
     order = [name_of.get(p) for group in optimizer.param_groups for p in group["params"]]
     if None in order:
         raise ValueError("optimizer() holds a tensor that is not a parameter of the model")
+    shapes = {name: parameter.shape for parameter, name in name_of.items()}
     limits.require_possible(spec, model, optimizer)
     parallel = parallelism(model, layout, spec.wrap, ranks)
     stages = (checkpoint_blocks, parallel.spread)
@@ -167,7 +166,7 @@ def assemble(
         spec, recipe, ranks, policy, model, names, parallel, optimizer, updated, scaler, watch, rates
     )
     if start is not None:
-        _continue_from(start, trainer, [name for name in order if name])
+        init_from.continue_from(start, trainer, [name for name in order if name], shapes)
     return trainer
 
 
@@ -188,29 +187,3 @@ def _compile(modules: list[nn.Module], device: torch.device) -> None:
         options = {"options": {"fallback_random": True}}  # the same dropout masks as the twin
     for module in modules:
         module.forward = torch.compile(module.forward, **options)  # type: ignore[method-assign]
-
-
-def _continue_from(start: init_from.Start, trainer: Trainer, order: list[str]) -> None:
-    if start.scaler and trainer.scaler.enabled and "scale" in start.scaler:
-        trainer.scaler.scale = float(start.scaler["scale"])
-        trainer.scaler.clean_steps = int(start.scaler.get("_growth_tracker", 0))
-    if start.optimizer is None:
-        return
-    indices = [index for group in start.optimizer["param_groups"] for index in group["params"]]
-    if len(indices) != len(order):  # an optimizer over model.parameters() lists the frozen ones too
-        order = list(trainer.parallel.parameters)
-    if len(indices) != len(order):
-        raise InputError(
-            f"train.init_from: the optimizer in {start.path} has {len(indices)} parameters, and the recipe's "
-            f"has {len(trainer.updated)}. Define the same optimizer() in the recipe."
-        )
-    for index, name in zip(indices, order, strict=True):
-        state: Mapping[str, Any] = start.optimizer["state"].get(index, {})
-        if name in trainer.updated and state:
-            target = trainer.updated[name]
-            trainer.optimizer.state[target] = {
-                key: trainer.parallel.part(name, value.to(target.dtype))
-                if isinstance(value, Tensor) and key != "step"
-                else value
-                for key, value in state.items()
-            }

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from ...recipes.data.batching import Epochs
@@ -36,11 +36,22 @@ def take_rows(batch: Any, chosen: slice | list[int]) -> Any:
     part = map_tensors(
         lambda tensor: tensor[chosen] if tensor.dim() and len(tensor) == size else tensor, batch
     )
-    if isinstance(batch, Mapping):
-        for key, value in batch.items():  # such as the texts beside a batch of audio
-            if isinstance(value, list) and len(value) == size and not any(True for _ in tensors_in(value)):
-                part[key] = value[chosen] if isinstance(chosen, slice) else [value[row] for row in chosen]
-    return part
+
+    def is_per_row(value: Any) -> bool:  # such as the texts beside a batch of audio
+        return (
+            isinstance(value, list | tuple)
+            and len(value) == size
+            and not any(True for _ in tensors_in(value))
+        )
+
+    def cut(value: Any) -> Any:
+        if not is_per_row(value):
+            return value
+        return value[chosen] if isinstance(chosen, slice) else [value[row] for row in chosen]
+
+    if isinstance(part, MutableMapping):
+        part.update({key: cut(value) for key, value in part.items() if is_per_row(value)})
+    return type(part)(map(cut, part)) if type(part) in (list, tuple) else part
 
 
 def split(batch: Any, parts: int) -> list[Any]:
@@ -118,9 +129,14 @@ class BatchStream:
             epoch += 1
 
     def _skipped(self) -> Iterator[Any]:
-        for index, batch in enumerate(self._cycled()):
-            if index >= (self._spec.data.get("skip") or 0):
+        skip, seen = self._spec.data.get("skip") or 0, 0
+        if type(skip) is not int or skip < 0:
+            raise InputError(f"data.skip must be a whole number of batches, not {skip!r}.")
+        for seen, batch in enumerate(self._cycled(), 1):
+            if seen > skip:
                 yield batch
+        if seen <= skip:
+            raise InputError(f"data.skip={skip} leaves nothing: train.epochs holds {seen} batches.")
 
     def _reordered(self) -> Iterator[Any]:
         """Shuffles only within comparison windows, so that each still holds the twin's batches."""

@@ -34,6 +34,7 @@ class Checkpoints:
         self._modules = {name: module for module, name in trainer.names.items()}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._asked = self._written = self._whole = 0
         self.failure: str | None = None
 
     def _path(self, step: int) -> Path:
@@ -47,8 +48,10 @@ class Checkpoints:
         """Copies the state to the host here, and writes it on another thread. Every rank must call this."""
         trainer = self._trainer
         self.wait()
-        # Older files go only once every rank has the last one, so that one step is always whole.
-        everyone_has_it = not trainer.ranks.any(self.failure is not None)
+        # Older files go only once every rank has a later one, so that one step is always whole.
+        if not trainer.ranks.any(self._written != self._asked):
+            self._whole = self._written
+        self._asked = step
         state = {
             "format": FORMAT,
             "parameters": trainer.parallel.parameters,
@@ -62,11 +65,9 @@ class Checkpoints:
             "progress": progress,
         }
         copied = map_tensors(lambda tensor: local(tensor.detach()).to("cpu", copy=True), state)
-        self._writing = self._writer.submit(
-            self._write, step, copied, self._stored()[:-1] if everyone_has_it else []
-        )
+        self._writing = self._writer.submit(self._write, step, copied)
 
-    def _write(self, step: int, state: dict[str, Any], outdated: list[int]) -> None:
+    def _write(self, step: int, state: dict[str, Any]) -> None:
         partial = self._path(step).with_suffix(".partial")
         try:
             with partial.open("wb") as file:
@@ -78,7 +79,8 @@ class Checkpoints:
             partial.unlink(missing_ok=True)
             self.failure = f"The checkpoint of step {step} could not be written: {error}"
             return
-        for old in set(outdated) - {step}:
+        self._written = step
+        for old in set(self._stored()) - {step, self._whole}:
             self._path(old).unlink(missing_ok=True)
 
     def wait(self) -> None:
@@ -95,6 +97,7 @@ class Checkpoints:
                 state = None
             if not ranks.any(state is None) and state is not None:
                 self._restore(state)
+                self._asked = self._written = step
                 return state["progress"]
         return None
 

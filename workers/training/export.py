@@ -39,5 +39,9 @@ def _write(model: nn.Module, folder: Path) -> None:
         model.save_pretrained(folder)  # type: ignore[operator]
     else:
         folder.mkdir(parents=True)
-        state = {key: value.clone().contiguous() for key, value in model.state_dict().items()}
+        state = {
+            key: value.clone().contiguous()
+            for key, value in model.state_dict().items()
+            if isinstance(value, torch.Tensor)
+        }
         safetensors.torch.save_file(state, folder / "model.safetensors")

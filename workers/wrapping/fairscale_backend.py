@@ -24,6 +24,7 @@ _END = "the end of backward"
 _BUCKET_MEGABYTES = 25
 
 warnings.filterwarnings("ignore", module=r"fairscale\.")  # of torch's deprecations, at every step
+warnings.filterwarnings("ignore", "TypedStorage is deprecated")
 
 
 class _Holder(nn.Module):

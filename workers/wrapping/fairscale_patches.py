@@ -60,7 +60,7 @@ class PatchedUnit(fsdp.FullyShardedDataParallel):
             parameter.data = parameter.data.to(dtype)
 
     def _cast_buffers(self, *args: Any, **kwargs: Any) -> None:
-        """It casts all buffers to the root's dtype, those of fp32 modules too."""
+        """It casts all buffers to one dtype, whatever the precision mode made of each."""
 
     def assert_state(self, state: Any) -> None:
         """After backward it insists that every unit took part, which LayerDrop's skipped ones did not."""

@@ -1,8 +1,9 @@
 """torch's FSDP2."""
 
+import re
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from ..probes.memory import moved_to_host
+from ..records import CannotRun
 from ..tensors import local, map_tensors
 from .units import ShardedInUnits
 
@@ -110,8 +112,17 @@ class FullySharded(ShardedInUnits):
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 dist.all_reduce(parameter.grad.div_(self.ranks.size))
 
-    def updating(self) -> AbstractContextManager[Any]:
-        return _OnLocalShards()
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        try:
+            with _OnLocalShards():
+                yield
+        except (RuntimeError, AssertionError) as error:
+            if not re.search("DTensor|placement|sharding", str(error), re.IGNORECASE):
+                raise
+            raise CannotRun(
+                f"The optimizer does not run on FSDP2's sharded tensors. {str(error).splitlines()[0][:200]}"
+            ) from error
 
     def whole(self, name: str, tensor: Any) -> Tensor:
         if not isinstance(tensor, DTensor):

@@ -117,15 +117,15 @@ class _Reads(TorchFunctionMode):
             not torch.compiler.is_compiling()
             and getattr(func, "__name__", "") not in _METADATA
             and any(map(units.is_shard, tensors_in((args, kwargs))))
-            and not _called_by_library()
+            and not called_by_wrapper()
         ):
             units._read_outside = True
             args, kwargs = map_tensors(lambda t: units.read(t) if units.is_shard(t) else t, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _called_by_library() -> bool:
-    """Whether FSDP's own code is handling the shard, and not a module or a loss that it called."""
+def called_by_wrapper() -> bool:
+    """Whether this op comes from a wrapper's own code, and not from a module or a loss that it called."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name not in ("_call_impl", "forward"):
         if frame.f_globals.get("__name__", "").startswith(_LIBRARIES):

@@ -1,6 +1,7 @@
 """Small recipes in the shapes that users' models have. Each class is one: `shapes.py:Tied`."""
 
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -191,6 +192,42 @@ class LayerDrop(Momentum):
         return Stack((Block() for _ in range(4)), drop=0.5)
 
 
+class _Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.maker, self.table = nn.Tanh(), None
+
+    def forward(self, states):
+        if self.table is None:
+            self.table = self.maker(torch.arange(13.0))
+        return states + self.table
+
+
+class FirstCallCache(Plain):
+    def block(self):
+        return Block(_Cache())
+
+
+class OutsideGenerator(Plain):
+    """Its noise comes from a generator that no module holds, so no step can be run again."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def loss(self, model, batch):
+        tokens = batch[0].where(torch.rand(batch[0].shape, generator=self.generator) > 0.5, 0)
+        return super().loss(model, (tokens, batch[1]))
+
+
+class SharedWithHead(Momentum):
+    """A block and a later module use one weight."""
+
+    def build(self):
+        model = super().build()
+        model.head = nn.Sequential(model.layers[0].up, nn.Linear(13, WORDS))
+        return model
+
+
 class Dropout(Plain):
     def block(self):
         return Block(nn.Dropout(0.3))
@@ -223,6 +260,18 @@ class ExpertsAsBlocks(Experts):
 class Normalised(Momentum):
     def block(self):
         return Block(nn.BatchNorm1d(6))
+
+
+class Stateful(Plain):
+    """All that a resumed run must get back: random masks, buffers, and data that is drawn as it goes."""
+
+    def block(self):
+        return Block(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.3)))
+
+    def batches(self):
+        for tokens, labels in super().batches():
+            order = torch.randperm(len(tokens))
+            yield tokens[order], labels[order]
 
 
 class _PrivateNoise(nn.Module):
@@ -310,6 +359,5 @@ class Witnessed(Plain):
     def build(self, config):
         model = super().build()
         if not model.head.weight.is_meta:
-            with open(config.data.path, "a") as file:  # noqa: PTH123
-                print(os.getpid(), file=file)
+            Path(config.data.path, str(os.getpid())).touch()
         return model
