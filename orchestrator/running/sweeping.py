@@ -104,7 +104,8 @@ def _train(sweep: Sweep, store: Store, pool: Pool) -> Results:
                 store.save_sweep(sweep)
         pool.stop()
         results = Results(store, sweep)
-        save_report(results)
+        if pool.on_users_machine:  # a submitted job's client draws it
+            save_report(results)
         for line in training.tracker.close(results) if training.tracker else ():
             say(line)
     except BaseException:
