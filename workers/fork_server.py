@@ -21,6 +21,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+# transformers would fetch kernels, which are code, from the hub, and they would differ between devices.
+LIBRARY_DEFAULTS = {"USE_HUB_KERNELS": "NO"}
 SERVE_NOW = "--"  # among the modules: jobs that are waiting need none of the later ones
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 

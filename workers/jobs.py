@@ -1,5 +1,6 @@
 """Runs one job in this process, and returns its result as plain data. Never raises."""
 
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from . import ranks, serial
 from .diagnosis import exceptions
 from .diagnosis.search import search_fp32_modules
 from .emulation import emulate_cuda
+from .fork_server import LIBRARY_DEFAULTS
 from .planning import predict
 from .precision.policy import Policy
 from .preflight import inspect_recipe
@@ -26,6 +28,8 @@ from .trial import Report, Trial
 
 def run_job(job: Job, report: Report = lambda event: None) -> dict[str, Any]:
     torch.set_num_threads(job.threads)
+    for name, value in LIBRARY_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     measured = Measurements()
     try:
         if job.task == "inspect":

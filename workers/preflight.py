@@ -78,9 +78,7 @@ def _first_batch(recipe: Recipe) -> Any:
 def _skeleton(recipe: Recipe) -> nn.Module:
     try:
         return build_skeleton(recipe)
-    except InputError:
-        raise
-    except Exception:  # build() reads its own weights
+    except Exception:  # build() reads its own weights, or else fails again and says why
         return recipe.build()
 
 

@@ -94,6 +94,7 @@ class Measurements:
     gradient_checks: list[GradientCheck] = field(default_factory=list)
     update_checks: list[UpdateCheck] = field(default_factory=list)
     skip_fault: Fault | None = None  # why a step was skipped that no loss scale would have saved
+    working_loss_scale: float | None = None  # where every step was skipped, the highest that would do
     first_batch_again: float | None = None  # the first batch's loss at the end, where the loss rose
     layers: list[Layer] = field(default_factory=list)
     activation_peaks: dict[str, Series] = field(default_factory=dict)  # of the modules with least headroom

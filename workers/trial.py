@@ -176,6 +176,8 @@ class Trial:
         fault = self._failures.nonfinite(step, batch, "backward", loss_scale=floor)
         fault = fault and _noting(fault, "No loss scale helps, so the scale collapses.")
         self.measured.skip_fault = self.measured.skip_fault or fault
+        if last and hopeless and fault is None:
+            self._failures.never_settled(step, batch)
         return fault if hopeless else None
 
     def _raised(self, error: Exception, step: int, batch: Any) -> None:

@@ -57,7 +57,12 @@ def module_keys(fault: Fault | None) -> tuple[str, ...]:
 def never_settled(failed: Result) -> bool:
     """The scaler skipped every step, though a lower scale would have done."""
     measured = failed.measured
-    return measured.status == "finished" and not any(measured.applied) and measured.skip_fault is None
+    return failed.verdict == "inconclusive" and measured.status == "finished" and not any(measured.applied)
+
+
+def larger_eps(failed: Result) -> list[Changes]:
+    present = failed.measured.adam_eps
+    return [{"train.eps": eps} for eps in _LARGER_EPS if present is not None and eps > present]
 
 
 def settings_for(failed: Result) -> Iterator[Changes]:
@@ -65,16 +70,16 @@ def settings_for(failed: Result) -> Iterator[Changes]:
     spec, measured, fault = failed.trial.spec, failed.measured, failed.judgement.fault
     mode = MODES[spec.precision]
     if fault and fault.phase == "optimizer" and mode.weights == "float16" and not mode.master_weights:
-        yield from (
-            {"train.eps": eps} for eps in _LARGER_EPS if measured.adam_eps and eps > measured.adam_eps
-        )
+        yield from larger_eps(failed)
     if not mode.scale_loss:
         return
     if never_settled(failed):
-        yield {"train.loss_scale": max(measured.loss_scales[-1] / 16, spec.train.min_loss_scale)}
+        yield {
+            "train.loss_scale": (measured.working_loss_scale or measured.loss_scales[-1]) / 4
+        }  # room for other batches
     elif fault and fault.kind == "underflow" and fault.phase == "backward":
         yield from ({"train.loss_scale": scale} for scale in _HIGHER_SCALES if scale > spec.train.loss_scale)
-    elif measured.status == "finished" and not all(measured.applied):
+    elif measured.status == "finished" and any(measured.applied) and not all(measured.applied):
         yield {"train.loss_scale": min(measured.loss_scales)}
 
 

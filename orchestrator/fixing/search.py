@@ -57,6 +57,11 @@ class Search:
         return (yield from self._pruned(cure)) if cure else self._unverified
 
     def _improve(self, changes: Changes, failed: Result) -> Asking[Cure | None]:
+        # An eps that is still too small wrecks the weights, and the overflow that follows is no module's fault.
+        if "train.eps" in changes and failed.judgement.fault and any(failed.measured.applied):
+            for eps in remedies.larger_eps(failed)[:1]:
+                if cure := (yield from self._try(changes | eps, None)):
+                    return cure
         for key in remedies.module_keys(failed.judgement.fault):
             modules = yield from self._modules(key, failed)
             if modules and (cure := (yield from self._try(self._adding(changes, {key: modules}), failed))):

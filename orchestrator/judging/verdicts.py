@@ -118,7 +118,7 @@ def _finished(
         )
     twin = twin if twin and twin.status == "finished" else None
     gap = curves.gap(measured, twin, replicas) if twin else None
-    if found := _stuck(measured, twin, gap) or _wrap_judgement(measured) or _wrong_gradients(spec, measured):
+    if found := _stuck(spec, measured, twin, gap) or _wrap_judgement(measured) or _wrong_gradients(spec, measured):
         diverged = found.verdict == "degraded" and gap is not None and curves.divergence(measured)
         if diverged and found.fault and found.fault.kind not in _WRAP_FAULTS:
             found = replace(found, verdict="broken", reason=f"{found.reason} It diverges: {diverged}.")
@@ -138,10 +138,12 @@ def _stall(check: UpdateCheck) -> Fault:
     return Fault("stalled", check.worst_module, "step", "optimizer", check.step, "", message)
 
 
-def _stuck(measured: Measurements, twin: Measurements | None, gap: Gap | None) -> Judgement | None:
+def _stuck(spec: Spec, measured: Measurements, twin: Measurements | None, gap: Gap | None) -> Judgement | None:
     if not any(measured.applied):
         if measured.skip_fault:
             return Judgement("broken", "Every step was skipped.", measured.skip_fault)
+        if wrong := _wrong_gradients(spec, measured):
+            return replace(wrong, verdict="broken", reason=f"Every step was skipped. {wrong.reason}")
         return Judgement(
             "inconclusive",
             f"The loss scale was still settling after {_steps(len(measured.losses))}, so no weight moved. "

@@ -26,7 +26,7 @@ def explain(results: Results, chosen: list[Result]) -> str:
 
 def _about(result: Result, results: Results) -> Iterator[str]:
     trial, fault = result.trial, result.judgement.fault
-    emulated = ", emulated on a CPU" if result.emulated and result.measured.losses else ""
+    emulated = ", emulated on a CPU" if result.emulated and result.measured.hardware else ""
     yield paragraph(f"{wording.title(trial)} is {result.verdict} (trial {trial.id}{emulated}).", rest="    ")
     yield paragraph(result.judgement.reason, "  ")
     if fault:
@@ -53,7 +53,7 @@ def _margins(result: Result) -> Iterator[str]:
     figures = result.metrics
     yield f"The loss went from {figures['first_loss']:.4g} to {figures['final_loss']:.4g}."
     if figures["gradient_error"] is not None:
-        yield f"Gradients were within {figures['gradient_error']:.2%} of fp32's."
+        yield f"Gradients differed from fp32's by up to {figures['gradient_error']:.2%}."
     # Only fp16 has a limit that a run can come near.
     layers = [layer for layer in result.measured.layers if layer.activation_max and layer.dtype == "float16"]
     if layers:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..config.sources import sources_of
 from ..recipes import catalog
-from ..workers.fork_server import SERVE_NOW
+from ..workers.fork_server import LIBRARY_DEFAULTS, SERVE_NOW
 from ..workers.spec import Spec
 
 _PACKAGE = Path(__file__).parent.parent
@@ -60,7 +60,8 @@ class ForkServer:
         self.folder = folder
         self.address = str(self.folder / "socket")
         self._modules = modules
-        self._environment = {k: v for k, v in os.environ.items() if k not in SECRETS} | _ENVIRONMENT
+        inherited = {name: value for name, value in os.environ.items() if name not in SECRETS}
+        self._environment = LIBRARY_DEFAULTS | inherited | _ENVIRONMENT
         self._environment["PYTHONPATH"] = os.pathsep.join(
             str(Path(entry).absolute())
             for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -1,8 +1,12 @@
 """Turns a step that failed into a located fault, or finds that precision was not to blame."""
 
+import math
+from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
+from ..probes.precision_check import compare_with_fp32
+from ..probes.second_pass import least_gradient
 from ..records import Fault, Measurements
 from ..spec import Wrap
 from ..training.core import Trainer
@@ -27,6 +31,21 @@ class Failures:
             if fault is None and loss_scale is None:
                 fault = self._not_repeated(step, phase)
         return self._trainer.ranks.from_first(fault)
+
+    def never_settled(self, step: int, batch: Any) -> None:
+        """The run ended while the scale was still falling. Looks at the step as the scaler would find it."""
+        moment, measured, policy = self._states.moment(step, batch), self._measured, self._trainer.policy
+        if moment is None:
+            return
+        halvings = range(1, int(math.log2(moment.loss_scale / self._trainer.spec.train.min_loss_scale)) + 1)
+        lower = [replace(moment, loss_scale=moment.loss_scale / 2**count) for count in halvings]
+        first = bisect_left(lower, True, key=lambda scaled: self._replayer.run(scaled, policy).sound)
+        if first < len(lower):
+            measured.working_loss_scale = lower[first].loss_scale
+            comparison = compare_with_fp32(
+                self._replayer, lower[first], policy, 0.0, least_gradient(measured)
+            )
+            measured.gradient_checks.append(comparison.check)
 
     def _locate(self, moment: Moment) -> Fault | None:
         damaged = next(
