@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from . import remote
 from .supervisor import Share
@@ -16,29 +16,42 @@ from .work import Event, Outcome, most_telling
 # Ray would retry a crashed task unasked, and end a worker after each GPU task.
 _run_share = ray.remote(max_retries=0, max_calls=0, num_returns="streaming")(remote.run_share)
 _free_address = ray.remote(num_cpus=0, max_retries=0)(remote.free_address)
-_SILENT_NODE = 45.0  # Ray needs about this long to declare a node dead
+_SILENT_NODE = 45.0  # Ray needs about this long to declare a node dead, which another's error may stem from
+_OTHER_SHARES = 3.0
 
 
 class Attempt:
-    def __init__(self, share: Share, per_node: int, demand: dict[str, float], run: str) -> None:
+    def __init__(
+        self, share: Share, per_node: int, demand: dict[str, float], run: str, homes: list[str]
+    ) -> None:
+        """`homes`, unless empty, names the node for each share."""
+        self.created, self._begun, self._homes = time.monotonic(), False, homes
         self.work, self._share, self._run = share.work, share, run
         self._per_node, self._demand = per_node, demand
         self._nodes = self.work.ranks // per_node
         self._outcomes: dict[int, Outcome] = {}
         self._deadline = float("inf")
         self.waiting: dict[Any, int] = {}  # what to wait on, and the node that it speaks for
-        self._group = placement_group([demand] * self._nodes) if self._nodes > 1 else None
-        if self._group:  # this task starts once every node is reserved
+        self._group = None
+        if self._nodes > 1:
+            labels = [{"ray.io/node-id": home} for home in homes]
+            self._group = placement_group([demand] * self._nodes, bundle_label_selector=labels or None)
+            # This task starts once every node is reserved.
             self.waiting[_free_address.options(**self._placed(0)).remote()] = -1
         else:
             self._launch(None)
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it has several ranks, and Ray has yet to find them room."""
+        return self.work.ranks > 1 and not self._begun
+
     def _placed(self, index: int) -> dict[str, Any]:
-        return (
-            {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index)}
-            if self._group
-            else {}
-        )
+        if self._group:
+            return {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index)}
+        if self._homes:  # soft: anywhere, should that node have gone
+            return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self._homes[0], soft=True)}
+        return {}
 
     def _launch(self, rendezvous: str | None) -> None:
         custom = {name: amount for name, amount in self._demand.items() if name not in ("CPU", "GPU")}
@@ -55,28 +68,28 @@ class Attempt:
             )
 
     def read(self, ready: Any, on_events: Callable[[list[Event]], None]) -> None:
-        index = self.waiting[ready]
+        index, self._begun = self.waiting[ready], True
         try:
             answer = ray.get(ready if index < 0 else next(ready))
         except StopIteration:
             answer = Outcome(problem="Its supervisor ended without a word.", lost=True)
         except ray.exceptions.RayError as error:
-            reason = str(getattr(error, "cause", error)).strip().splitlines()[0]
+            cause = getattr(error, "cause", None) or error
+            reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
             no_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
             answer = Outcome(problem=f"A worker was lost: {reason}", lost=True, out_of_memory=no_memory)
         if isinstance(answer, list):
-            return on_events(answer)
-        del self.waiting[ready]
+            return on_events(answer) if answer else None
+        # Removing a placement group kills the workers still in it, so there a task is read to its end.
+        if not self._group or index < 0 or index in self._outcomes or answer.lost:
+            del self.waiting[ready]
         if isinstance(answer, str):
             return self._launch(answer)
-        self._outcomes[index] = answer
-        echo = (
-            answer.result is not None and answer.result.get("status") == "error"
-        )  # perhaps of another's fate
+        answer = self._outcomes.setdefault(index, answer)
         if index <= 0 or answer.trouble:
-            self._deadline = min(
-                self._deadline, time.monotonic() + (_SILENT_NODE if echo else 3.0 * (index > 0))
-            )
+            may_be_echo = answer.result is not None and answer.result.get("status") == "error"
+            wait = _SILENT_NODE if may_be_echo else _OTHER_SHARES
+            self._deadline = min(self._deadline, time.monotonic() + wait)
         return None
 
     def outcome(self) -> Outcome | None:

@@ -15,31 +15,38 @@ from pathlib import Path
 from typing import Any
 
 from ..config.dotted import flatten
-from ..config.identity import files_under, input_paths
+from ..config.identity import files_under, input_paths, installed_version
 from ..config.sources import sources_of
 from ..recipes import catalog
 from ..sweep import Sweep
 from ..workers import serial
 from ..workers.spec import Spec
 
-LARGEST = 100 * 10**6  # anything beyond must be at the same path on the cluster
+LARGEST = 80 * 10**6  # the Jobs API takes little more; anything beyond must be at its path on the cluster
 _MOST_FILES = 20_000
 _MANIFEST = "shipped.json"
 _MEDIA = re.compile(rb"\.(wav|flac|ogg|mp3|png|jpe?g|webp|bmp|tiff?|gif)\b", re.IGNORECASE)
 _PACKAGE = Path(__file__).parent.parent
 
 
+@dataclass(frozen=True)
+class Manifest:
+    paths: list[str]  # those that were shipped whole
+    roots: list[str]  # that the user's modules are imported from
+    transformers_version: str  # on the user's machine
+
+
 def pack(sweep: Sweep) -> bytes:
     files: dict[Path, int] = {}
     shipped = [path for path in dict.fromkeys(_wanted(sweep)) if _add(_extent(path), files)]
-    roots = {
-        str(root) for t in sweep.trials for root in sources_of(t.spec.recipe, sweep.directory).files.values()
-    }
+    recipes = {trial.spec.recipe for trial in sweep.trials}
+    roots = {str(root) for recipe in recipes for root in sources_of(recipe, sweep.directory).files.values()}
     archive = io.BytesIO()
     with zipfile.ZipFile(
         archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as packed:
-        packed.writestr(_MANIFEST, json.dumps({"paths": list(map(str, shipped)), "roots": sorted(roots)}))
+        manifest = Manifest(list(map(str, shipped)), sorted(roots), installed_version("transformers"))
+        packed.writestr(_MANIFEST, serial.dumps(manifest))
         for file in files:
             packed.write(file, f"root{file}")
     return archive.getvalue()
@@ -91,9 +98,9 @@ def _add(path: Path, files: dict[Path, int]) -> bool:
     return True
 
 
-def shipped_paths(archive: bytes) -> set[str]:
+def manifest_of(archive: bytes) -> Manifest:
     with zipfile.ZipFile(io.BytesIO(archive)) as packed:
-        return set(json.loads(packed.read(_MANIFEST))["paths"])
+        return serial.parse(Manifest, json.loads(packed.read(_MANIFEST)))
 
 
 @dataclass(frozen=True)
@@ -123,9 +130,9 @@ class Unpacked:
 def unpack(archive: bytes, folder: Path, directory: str) -> Unpacked:
     with zipfile.ZipFile(io.BytesIO(archive)) as packed:
         packed.extractall(folder)
-    manifest, root = json.loads((folder / _MANIFEST).read_bytes()), str(folder / "root")
+    manifest, root = manifest_of(archive), str(folder / "root")
     Path(root + directory).mkdir(parents=True, exist_ok=True)
-    return Unpacked(root, frozenset(manifest["paths"]), [root + path for path in manifest["roots"]])
+    return Unpacked(root, frozenset(manifest.paths), [root + path for path in manifest.roots])
 
 
 def copy_package(folder: Path) -> str:

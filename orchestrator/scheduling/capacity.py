@@ -83,5 +83,9 @@ class Capacity:
         if self.machine.device == "cuda":
             needs += f" and {ranks} {self.machine.accelerator} GPUs".replace("  ", " ")
             has += f" and {gpus} GPUs"
-        where = "this machine has" if self.private else f"the cluster's {len(self.nodes)} nodes have"
-        return f"A trial with world_size={ranks} and resources.cpus={self.resources.cpus} needs {needs}, but {where} {has}."
+        nodes = f"{len(self.nodes)} nodes have" if len(self.nodes) != 1 else "one node has"
+        where = "this machine has" if self.private else f"the cluster's {nodes}"
+        trial = f"A trial with world_size={ranks} and resources.cpus={self.resources.cpus}"
+        enough = cpus >= ranks * self.resources.cpus and (self.machine.device == "cpu" or gpus >= ranks)
+        layout = " Each node must hold whole ranks, and the same number." * (enough and not self.private)
+        return f"{trial} needs {needs}, but {where} {has}.{layout}"

@@ -2,19 +2,24 @@
 
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ..errors import MachineryError
 from ..recipes.errors import InputError
 from ..sweep import Machine, Resources
 from . import remote
+from .bundle import LARGEST
 from .capacity import Capacity, Node, choose_device
+from .supervisor import Share
 
 _LOOK_EVERY = 1.0
 _TIME_TO_GROW, _TIME_TO_RETURN = 600.0, 60.0
+_HOSTS_ANSWER = 10.0
 _MOST_NEW_NODES = 1000  # stands for an autoscaler's "no limit"
 
 
@@ -39,8 +44,8 @@ def _on(node_id: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine, dict[str, str]]:
-    """What the trials will run on, and a digest of each of `paths`, which every node must have."""
+def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine, remote.NodeFacts]:
+    """What the trials will run on. Every node that could run one must have each of `paths`."""
     nodes = live_nodes()
     machine = Machine(*choose_device(device, resources, possible_nodes() or list(nodes.values())))
     capacity = Capacity(machine, resources, [])
@@ -48,10 +53,14 @@ def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine
     describe = ray.remote(remote.describe_node)
     facts = {}
     for node_id, answer in [(node_id, describe.options(**_on(node_id)).remote(paths)) for node_id in asked]:
-        with suppress(
-            ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError
-        ):  # it has just gone
+        try:
             facts[node_id] = ray.get(answer)
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+            raise MachineryError(f"A node of the cluster cannot run our code: {error}") from None
+        except ray.exceptions.RayError:  # it has just gone
+            continue
+    if not facts:
+        raise MachineryError("The cluster lost its nodes before the sweep began.")
     names = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     for node_id, found in facts.items():
         if not found.torch_version:
@@ -60,12 +69,15 @@ def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine
             )
         for path in set(paths) - set(found.digests):
             raise InputError(
-                f"{path}: no such file or folder on node {names[node_id]}, and none here small enough to ship."
+                f"{path}: no such file or folder on node {names[node_id]}. "
+                f"Data that is not on your machine, or is over {LARGEST // 10**6} MB, must be on every node."
             )
     versions = sorted({found.torch_version for found in facts.values()})
     if len(versions) != 1:
         raise InputError(f"The nodes must have one torch for trials to be compared, but have {versions}.")
-    return Machine(machine.device, machine.accelerator, versions[0]), next(iter(facts.values())).digests
+    # The same node each time, as the digest of a large file goes by its time of change.
+    first = min(facts, key=names.__getitem__)
+    return Machine(machine.device, machine.accelerator, versions[0]), facts[first]
 
 
 class Cluster:
@@ -75,8 +87,9 @@ class Cluster:
         """Without `host_arguments` this is a private Ray, whose tasks use the driver's own fork server."""
         self.run = uuid.uuid4().hex[:12]
         self._private = host_arguments is None
-        self._host_arguments = [ray.put(argument) for argument in host_arguments or ()]
+        self._host_arguments = host_arguments and ray.put(host_arguments)
         self._hosts: dict[str, Any] = {}
+        self.nodes: dict[str, Node] = {}
         self._looked = -_LOOK_EVERY
         self._now = Capacity(machine, resources, [], self._private)
         possible = [] if self._private else possible_nodes()
@@ -90,6 +103,8 @@ class Cluster:
         if time.monotonic() - self._looked >= _LOOK_EVERY:
             self._looked, nodes = time.monotonic(), live_nodes()
             self._now = Capacity(self._now.machine, self._now.resources, list(nodes.values()), self._private)
+            self.nodes = nodes
+            self._hosts = {node_id: host for node_id, host in self._hosts.items() if node_id in nodes}
             for node_id in () if self._private else nodes.keys() - self._hosts.keys():
                 if self._now.slots_of(nodes[node_id]):
                     self._start_host(node_id)
@@ -99,7 +114,33 @@ class Cluster:
         host = ray.remote(remote.Host).options(
             name=remote.host_name(self.run, node_id), max_restarts=-1, **_on(node_id)
         )
-        self._hosts[node_id] = host.remote(*self._host_arguments)
+        # Given the reference itself, Ray prints an error: it might not last until a restart. Ours does.
+        self._hosts[node_id] = host.remote(ray.cloudpickle.dumps(self._host_arguments))
+
+    def homes(self, share: Share, per_node: int) -> list[str]:
+        """For each share of a trial, the node that holds its checkpoints. Empty where it may go anywhere."""
+        work = share.work
+        if len(self._hosts) < 2 or not (work.folder and work.spec.train.checkpoint_every):
+            return []
+        asked = {host.checkpoints.remote(share): node_id for node_id, host in self._hosts.items()}
+        held = {}
+        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_HOSTS_ANSWER)[0]:
+            with suppress(ray.exceptions.RayError):
+                held[asked[answer]] = ray.get(answer)
+        if len(held) == len(asked) and all(steps == next(iter(held.values())) for steps in held.values()):
+            return []  # there are none, or they are on a shared file system
+        homes = []
+        for rank in range(0, work.ranks, per_node):
+            newest = max(
+                ((steps[rank], node_id) for node_id, steps in held.items() if rank in steps), default=None
+            )
+            if newest is None:
+                return []
+            homes.append(newest[1])
+        have_room = (
+            self._now.slots_of(self.nodes[home]) >= n * per_node for home, n in Counter(homes).items()
+        )
+        return homes if all(have_room) else []
 
     def require_room(self, ranks: int) -> None:
         capacity = self.largest or self.capacity()

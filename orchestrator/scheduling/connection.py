@@ -1,7 +1,9 @@
 """Starts a private Ray on loopback, or joins a cluster, and leaves no process behind."""
 
+import json
 import logging
 import os
+import re
 import secrets
 import socket
 import sys
@@ -26,6 +28,12 @@ _PRIVATE = _NO_REPORTS | {
 }
 _STORE_BYTES = 256 * 2**20  # only results pass through it
 _CONNECT_SECONDS = 5
+_GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+TOKEN_ADVICE = (
+    "`ray get-auth-token` on its head prints the right one: put that in RAY_AUTH_TOKEN or ~/.ray/auth_token, "
+    "with RAY_AUTH_MODE=token."
+)
 
 
 def chosen_address(given: str | None) -> str | None:
@@ -42,6 +50,19 @@ def chosen_address(given: str | None) -> str | None:
             f"--address {address}: {way}. Here, give the head's HOST:PORT, such as head:6379, or auto."
         )
     return None if address in ("", "local") else address
+
+
+def is_in_a_job() -> bool:
+    return _JOB_CONFIG in os.environ
+
+
+def lasting_folder(name: str) -> Path:
+    """For the results of a Ray job, whose working directory is a cache that Ray may empty."""
+    if os.access(Path.home(), os.W_OK):
+        base = Path.home() / ".orchestrate"
+    else:
+        base = Path(tempfile.gettempdir(), f"orchestrate-jobs-{os.getuid()}")
+    return base / "sweeps" / re.sub(r"[^\w-]", "-", name)
 
 
 def import_ray(address: str | None) -> None:
@@ -113,19 +134,28 @@ def private_ray(folder: Path, gpus: int) -> Iterator[None]:
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     _require_reachable(address)
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # of shares that were cancelled with their trial
     import_ray(address)
     import ray
 
     # A job that has py_modules, as one from `orchestrate submit` does, cannot be given more.
-    shipped = "py_modules" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")
+    shipped = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {}).get("py_modules")
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
         os.environ.pop("RAY_ADDRESS", None)  # it would take the place of "auto"
         try:
             with chdir(folder), keeping_signal_handlers():
                 runtime = None if shipped else {"py_modules": [bundle.copy_package(Path(folder))]}
                 ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
+        except ray.exceptions.AuthenticationError:
+            raise MachineryError(
+                f"The Ray cluster at {address} found no authentication token here, or a wrong one. "
+                f"{TOKEN_ADVICE} For a cluster without tokens, set RAY_AUTH_MODE=disabled."
+            ) from None
         except Exception as error:
-            raise MachineryError(f"Cannot join the Ray cluster at {address}: {error}") from error
+            raise MachineryError(
+                f"Cannot join the Ray cluster at {address}: {error}\n"
+                "Only one of its own nodes can. From anywhere else, use `orchestrate submit`."
+            ) from error
     try:
         yield
     finally:
@@ -140,6 +170,15 @@ def _require_reachable(address: str) -> None:
     if not host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"--address {address}: give the head's HOST:PORT, such as head:6379, or auto.")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+                return
+            head.sendall(_GRPC_GREETING)
+            head.settimeout(_CONNECT_SECONDS * (12 if is_in_a_job() else 1))  # there it can only be busy
+            answer = head.recv(9, socket.MSG_WAITALL)
     except OSError as error:
         raise MachineryError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None
+    if answer[3:4] != b"\x04":  # gRPC opens with HTTP/2's SETTINGS frame
+        raise MachineryError(
+            f"What answers at {address} is not a Ray head. If it is the dashboard, use `orchestrate submit`."
+        )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from ..config.identity import input_paths
+from ..config.identity import input_paths, with_digests
 from ..recipes.errors import InputError
 from ..sweep import Machine, Sweep
 from . import bundle, connection
@@ -75,12 +75,21 @@ class Pool:
         resources = replace(
             resources, accelerator=resources.accelerator or self._sweep.machine.accelerator or None
         )
-        return survey(
-            self._sweep.trials[0].spec.device, resources, sorted(paths - bundle.shipped_paths(self._files))
+        manifest = bundle.manifest_of(self._files)
+        machine, facts = survey(
+            self._sweep.trials[0].spec.device, resources, sorted(paths - {*manifest.paths})
         )
+        if facts.transformers_version in ("", manifest.transformers_version):
+            return machine, facts.digests
+        # A recipe's digest holds the user's version, and a twin from there would be another model's.
+        digests = with_digests(self._sweep).digests
+        return machine, facts.digests | {
+            spec.recipe: f"{digests[spec.recipe].partition('+')[0]}+{facts.transformers_version}"
+            for spec in self._specs
+        }
 
     def survey(self) -> tuple[Machine, dict[str, str]]:
-        """The kind of device, and the digests of the inputs that only the cluster has. Starts no private Ray."""
+        """The kind of device, and the digests that only the cluster knows. Starts no private Ray."""
         return self._surveyed
 
     def require_room(self, ranks: int) -> None:

@@ -1,6 +1,6 @@
 """What runs inside Ray: one actor on each node keeps its fork server, and one task supervises each job.
 
-A task, unlike an actor, holds its CPUs and GPUs for just one trial, reuses a warm worker, and can be cancelled.
+A task, unlike an actor, holds its CPUs and GPUs for one trial, reuses a warm worker, and can be cancelled.
 """
 
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 import ray
 
 from ..config.identity import digest_of, installed_version
+from ..recipes.errors import InputError
 from ..workers.spec import Spec
 from . import bundle
 from .forking import ForkServer, modules_for, scratch_folder
@@ -27,21 +28,32 @@ _HOST_PATIENCE = 60.0
 @dataclass(frozen=True)
 class NodeFacts:
     torch_version: str
+    transformers_version: str
     digests: dict[str, str]  # of those paths asked about that exist
 
 
 class Host:
-    def __init__(self, specs: list[Spec], archive: bytes, directory: str) -> None:
+    def __init__(self, reference: bytes) -> None:
+        specs, archive, directory = ray.get(ray.cloudpickle.loads(reference))
         self._archive, self._directory = archive, directory
         folder = scratch_folder()
         self._unpacked = files = bundle.unpack(archive, folder / "files", directory)
-        self._server = ForkServer(modules_for(map(files.moved_spec, specs), files.root + directory), folder)
+        try:
+            modules = modules_for(map(files.moved_spec, specs), files.root + directory)
+        except InputError:  # this node's Python cannot parse a recipe, as its jobs will report
+            modules = modules_for([], directory)
+        self._server = ForkServer(modules, folder)
 
     def place(self) -> tuple[str, bundle.Unpacked]:
         self._server.revive()
         if not Path(self._unpacked.root).exists():
             self._unpacked = bundle.unpack(self._archive, self._server.folder / "files", self._directory)
         return self._server.address, self._unpacked
+
+    def checkpoints(self, share: Share) -> dict[int, int]:
+        """The newest step that this node has of each rank."""
+        files = Path(_folder(share) or "").glob("step-*-rank-*.pt")
+        return {int(file.stem.split("-")[3]): int(file.stem.split("-")[1]) for file in sorted(files)}
 
     def stop(self) -> None:
         self._server.stop()
@@ -52,9 +64,8 @@ def host_name(run: str, node_id: str) -> str:
 
 
 def describe_node(paths: list[str]) -> NodeFacts:
-    return NodeFacts(
-        installed_version("torch"), {path: digest_of(Path(path)) for path in paths if Path(path).exists()}
-    )
+    digests = {path: digest_of(Path(path)) for path in paths if os.access(path, os.R_OK)}
+    return NodeFacts(installed_version("torch"), installed_version("transformers"), digests)
 
 
 def free_address() -> str:
@@ -65,6 +76,8 @@ def free_address() -> str:
 
 def run_share(share: Share, run: str) -> Iterator[list[Event] | Outcome]:
     """Without a server of the driver's, the share goes to this node's own, and to its copy of the files."""
+    if share.work.ranks > 1:
+        yield []  # says that it has its resources
     environment = dict(share.environment)
     if share.work.spec.device == "cuda":
         environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
@@ -91,7 +104,7 @@ def run_share(share: Share, run: str) -> Iterator[list[Event] | Outcome]:
                 result["warnings"].append(
                     f"Its weights are on node {ray.util.get_node_ip_address()}, in {work.folder}."
                 )
-            yield replace(update, result=result)
+            yield replace(update, result=result, log=update.log.replace(files.root, ""))
         else:
             yield update
 

@@ -1,6 +1,7 @@
 """Decides what runs next, and tries again what the machinery lost."""
 
 import heapq
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,10 +17,12 @@ from .supervisor import Share
 from .work import Ended, Outcome, Progressed, Started, Update, Work
 
 _TICK = 0.25
+_TURN = 30.0  # seconds in which no trial of some size started, after which that size goes first
+_HELD_UP = 5.0
 
 
 class Scheduler:
-    """The largest trials go first, so that small ones cannot keep them out; small ones take what is left over."""
+    """The largest trials go first, and small ones take what is left over, until they are due a turn."""
 
     def __init__(
         self, cluster: Cluster, resources: Resources, directory: str, server: Callable[[], str]
@@ -29,6 +32,7 @@ class Scheduler:
         self._order = count()
         self._running: list[Attempt] = []
         self._short_since: dict[int, float] = {}
+        self._passed_over_since: dict[int, float] = {}
 
     def add(self, work: Work) -> None:
         """May be called while `run` is under way."""
@@ -64,25 +68,58 @@ class Scheduler:
         return [Ended(attempt.work, outcome)]
 
     def _dispatch(self) -> list[Update]:
+        nodes = self._cluster.nodes.keys()
         capacity = self._cluster.capacity()
+        if nodes != self._cluster.nodes.keys():
+            self._lay_out_again(capacity)
         updates = self._give_up(capacity)
         # An autoscaler adds nodes only for work that it sees waiting.
         slots = 2 * capacity.slots + 1 if self._cluster.may_grow else capacity.slots
         spare = slots
-        for ranks in sorted((ranks for ranks, queue in self._queues.items() if queue), reverse=True):
+        for ranks in self._in_turn():
             fitting = capacity.ranks_per_node(ranks)
             per_node = fitting or self._once_grown(ranks)
             while per_node and self._queues[ranks] and self._has_room(ranks, slots, spare, bool(fitting)):
-                work = heapq.heappop(self._queues[ranks])[-1]
-                work.attempts += 1
-                share = Share(work, range(0), self._resources, self._directory, self._server())
-                self._running.append(Attempt(share, per_node, capacity.demand(per_node), self._cluster.run))
-                updates.append(Started(work))
-            if fitting and self._queues[ranks]:
-                spare = spare % ranks if ranks <= spare else 0 if ranks > slots else spare
+                updates.append(self._start(heapq.heappop(self._queues[ranks])[-1], per_node, capacity))
+            if fitting and self._queues[ranks]:  # later sizes get only what this one can never use
+                spare = 0 if ranks > slots else spare % ranks
         if not self._running and not updates and any(self._queues.values()):
             time.sleep(_TICK)
         return updates
+
+    def _in_turn(self) -> list[int]:
+        """The sizes of trial that may start now, in their order of precedence."""
+        now = time.monotonic()
+        sizes = [ranks for ranks, queue in self._queues.items() if queue]
+        self._passed_over_since = {ranks: self._passed_over_since.get(ranks, now) for ranks in sizes}
+        overdue = {ranks for ranks in sizes if now - self._passed_over_since[ranks] > _TURN}
+        # Free slots may be scattered over nodes, and would stay so if smaller trials kept taking them.
+        held_up = [
+            attempt.work.ranks
+            for attempt in self._running
+            if attempt.is_held_up
+            and now - attempt.created > _HELD_UP
+            and attempt.work.ranks not in self._short_since
+        ]
+        sizes = [ranks for ranks in sizes if ranks in overdue or ranks >= max(held_up, default=0)]
+        return sorted(
+            sizes, key=lambda ranks: (self._passed_over_since[ranks] if ranks in overdue else now, -ranks)
+        )
+
+    def _start(self, work: Work, per_node: int, capacity: Capacity) -> Started:
+        work.attempts += 1
+        self._passed_over_since[work.ranks] = time.monotonic()
+        share = Share(work, range(0), self._resources, self._directory, self._server())
+        homes = self._cluster.homes(share, per_node)
+        self._running.append(Attempt(share, per_node, capacity.demand(per_node), self._cluster.run, homes))
+        return Started(work)
+
+    def _lay_out_again(self, capacity: Capacity) -> None:
+        """What has not begun was laid out for other nodes, which may never be there again."""
+        for attempt in list(self._running):
+            if attempt.is_held_up and capacity.ranks_per_node(attempt.work.ranks):
+                attempt.work.attempts -= 1
+                self._end(attempt, Outcome(lost=True))
 
     def _once_grown(self, ranks: int) -> int | None:
         largest = self._cluster.largest
@@ -103,6 +140,9 @@ class Scheduler:
             a.work.ranks for a in self._running
         }
         short = [ranks for ranks in sizes if capacity.ranks_per_node(ranks) is None]
+        for ranks in set(short) - set(self._short_since):
+            waiting = f"Waiting up to {self._cluster.patience:g} s for more nodes."
+            print(capacity.shortfall(ranks), waiting, file=sys.stderr, flush=True)
         self._short_since = {ranks: self._short_since.get(ranks, now) for ranks in short}
         for ranks, since in self._short_since.items():
             if now - since > self._cluster.patience:

@@ -1,0 +1,7 @@
+"""A submitted job's entry point."""
+
+import sys
+
+from .job import main
+
+sys.exit(main(sys.argv[1]))

@@ -1,0 +1,80 @@
+"""The driver of a submitted sweep. It needs Ray, and none of the libraries for configs, reports or W&B."""
+
+import os
+import signal
+import sys
+from contextlib import chdir, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ..errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, MachineryError
+from ..recipes.errors import InputError
+from ..running.sweeping import run_sweep
+from ..scheduling.connection import lasting_folder
+from ..scheduling.pool import Pool
+from ..store import Store
+from ..sweep import Sweep, Tracking
+from . import contents, parcel, transcript
+
+
+class RelayingStore(Store):
+    """Also prints each file to the job's log, and first, so that a full disk here costs the user nothing."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(lasting_folder(sweep.id))
+        self._tracking, self._numbers = sweep.wandb, count()
+
+    def relay(self, **record: Any) -> None:
+        with suppress(OSError):  # the reader will see the gap, and ask again
+            sys.stdout.writelines(transcript.lines_of(next(self._numbers), record))
+            sys.stdout.flush()
+
+    def save_text(self, name: str, text: str) -> None:
+        self.relay(name=name, text=text)
+        super().save_text(name, text)
+
+    def save_sweep(self, sweep: Sweep) -> None:
+        """With the user's own W&B settings, which the job runs without."""
+        super().save_sweep(replace(sweep, wandb=self._tracking))
+
+
+def main(task: str) -> int:
+    """`task` is "run", or "resend" for what an earlier job left in the folder."""
+    here = Path.cwd()
+    sweep = parcel.sweep_in(here)
+    store = RelayingStore(sweep)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how `ray job stop` asks
+    store.relay(folder=str(store.folder))
+    code, message = FINISHED, ""
+    try:
+        if task == "run":
+            code = _run(sweep, store, here)
+        else:
+            _resend(store, with_index=True)
+    except (InputError, MachineryError) as error:
+        code, message = BAD_INPUT if isinstance(error, InputError) else FAILED, str(error)
+        print(message)
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    store.relay(ended=FINISHED if code == FAILED and not message else code, message=message)
+    return code
+
+
+def _run(sweep: Sweep, store: RelayingStore, here: Path) -> int:
+    plain = Store(store.folder)
+    with plain.locked():
+        for name, text in parcel.results_in(here):
+            contents.take(plain, name, text)
+    _resend(store, with_index=False)  # so that this log alone holds the whole sweep
+    # The working directory is only a cache, so a relative resources.checkpoint_dir must not start there.
+    with chdir(store.folder), Pool(sweep, os.environ["RAY_ADDRESS"], parcel.archive_in(here)) as pool:
+        results = run_sweep(replace(sweep, wandb=Tracking()), store, pool)
+    return FAILED if "error" in results.counts else FINISHED
+
+
+def _resend(store: RelayingStore, with_index: bool) -> None:
+    for name, text in contents.files_of(store):
+        if with_index or name != contents.INDEX:
+            store.relay(name=name, text=text)
