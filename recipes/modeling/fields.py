@@ -48,7 +48,9 @@ def instantiate(
         return pretrained.model(model_class, model_config)
     try:
         return model_class(model_config)
-    except (ValueError, KeyError) as error:
+    except KeyError as error:
+        raise InputError(f"model: {error} is not a value that this model knows.") from None
+    except ValueError as error:
         raise _refusal("model", error) from None
 
 
@@ -56,17 +58,35 @@ def _overrides(config: Config, model_config: PreTrainedConfig, scope: str) -> di
     current = vars(model_config)
     fields = _dropouts(config, current)
     given = options.lookup(config, scope, {})
-    for key in given if isinstance(given, Mapping) else ():
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"{scope} is a group of fields, as in {scope}.hidden_size=128. Weights go in model.pretrained."
+        )
+    for key in given:
         field = model_config.attribute_map.get(key) or key
         is_nested = isinstance(current.get(field), PreTrainedConfig)
         if field in current and field not in NOT_OPTIONS and not is_nested:
-            fields[field] = _plain(given[key])
-            if isinstance(current[field], int | float) and isinstance(fields[field], str):
-                raise InputError(f'{scope}.{key} must be like {current[field]}, not the text "{given[key]}".')
+            fields[field] = _like(current[field], _plain(given[key]), f"{scope}.{key}")
     for field, value in current.items():
         if isinstance(value, PreTrainedConfig):
             fields[field] = _overrides(config, value, f"{scope}.{field}")
     return fields
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    """The value, if it is of the default's kind. transformers refuses 0 where it expects 0.0."""
+    if isinstance(default, bool):
+        fits = isinstance(value, bool)
+    elif isinstance(default, int | float):
+        fits = type(value) in (int, float) and (value >= 0 or default <= 0)
+    else:
+        fits = isinstance(value, list | tuple) or not isinstance(default, list | tuple)
+    # A token's id may be a list or a number, and most fields may be null.
+    if not (fits or value is None or "token_id" in key):
+        raise InputError(f"{key} must be a value like {default!r}, not {value!r}.")
+    if key.endswith(("dropout", "pdrop")) and type(value) in (int, float) and value > 1:
+        raise InputError(f"{key} must be a number from 0 to 1, not {value!r}.")
+    return float(value) if type(default) is float and type(value) is int else value
 
 
 def _dropouts(config: Config, current: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,9 +71,6 @@ class Encoder(nn.Module):
     def __init__(self, config: SpeechTransformerConfig) -> None:
         super().__init__()
         self.config = config
-        limits = (config.left_context or 0, config.right_context or 0, config.max_relative_distance)
-        if min(limits) < 0 or (config.chunk_size is not None and config.chunk_size < 1):
-            raise ValueError("contexts and distances cannot be negative, and chunk_size must be at least 1.")
         self.subsampler = Subsampler(config)
         if config.relative_positions:
             self.distance_bias = nn.Embedding(

@@ -66,6 +66,8 @@ class ByCharacters(Transcription):
     def __init__(self, config: Config, pretrained: Pretrained | None) -> None:
         super().__init__(config, pretrained)
         self._alphabet = vocabulary.characters(speech.sample_labels(self.corpus))
+        for key, least in (("left_context", 0), ("right_context", 0), ("chunk_size", 1)):
+            options.optional_count(config, f"model.{key}", least)
         if pretrained:
             self.model_config = fields.adjusted(config, pretrained.own_config(SpeechTransformerConfig))
         else:

@@ -12,11 +12,12 @@ from ..config import Config
 from ..data import speech, vocabulary
 from ..data.batching import Batch, lengths, padded
 from ..data.speech import Utterance
+from ..errors import InputError
 from ..modeling import fields
 from ..modeling.error_rates import error_rates
 from ..modeling.pretrained import Pretrained
 from ..modeling.tokens import Metrics
-from .task import Architecture, WaveformTask, model_inputs
+from .task import BATCH_SIZE, Architecture, WaveformTask, model_inputs
 
 REDUCTIONS = ("mean", "sum")
 
@@ -50,6 +51,15 @@ class Ctc(WaveformTask):
             model = fields.instantiate(self.architecture.ctc_class, self.model_config, self.pretrained)
         self.finish(model)
         return model
+
+    def check(self) -> None:
+        super().check()
+        batch = self.collate(self.corpus.sample(BATCH_SIZE), Random(0))
+        if (batch["label_lengths"] > batch["frames"]).all():
+            raise InputError(
+                f"{self.corpus.name}: the transcripts have more symbols than the model makes frames of their "
+                "audio, so CTC can learn nothing. Check the data, or lower model.conv_stride."
+            )
 
     def collate(self, utterances: list[Utterance], random: Random) -> Batch:
         inputs, frames = self.waveforms(utterances)

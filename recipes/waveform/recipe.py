@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import options
 from ..config import Config
-from ..data import batching, speech
+from ..data import batching
 from ..data.batching import Batch
 from ..modeling.tokens import Metrics
 from .contrastive import Contrastive
@@ -46,7 +46,7 @@ class WaveformRecipe:
         return self._task(config).corpus.name
 
     def prepare(self, config: Config) -> None:
-        speech.check(self._task(config).corpus)
+        self._task(config).check()
 
     def _task(self, config: Config) -> Ctc | Contrastive:
         return _objective(config)(config, self._architecture)

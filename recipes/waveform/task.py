@@ -79,6 +79,9 @@ class WaveformTask:
             preset = fields.size_preset(self.config, self.architecture.sizes)
             self.model_config = fields.configured(self.config, config_class, {**preset, **defaults})
 
+    def check(self) -> None:
+        speech.check(self.corpus)
+
     def finish(self, model: Any) -> None:
         if options.flag(self.config, "model.freeze_feature_encoder", False):
             model.freeze_feature_encoder()

@@ -41,6 +41,26 @@ def test_an_offset_cuts_a_segment_but_a_duration_alone_does_not(manifest, tmp_pa
     assert len(manifest({"audio_filepath": "a.wav", "duration": 0.9}).sample(1)[0].waveform(16_000)) == 16_000
 
 
+def test_an_offset_counts_although_the_first_row_has_none(manifest, tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(16_000), 16_000)
+    found = manifest({"file_name": "a.wav"}, {"file_name": "a.wav", "offset": 0.75}).sample(2)
+    assert sorted(len(utterance.waveform(16_000)) for utterance in found) == [4000, 16_000]
+
+
+@pytest.mark.parametrize("offset", [float("nan"), float("inf"), -1, "0,5", 2])
+def test_an_impossible_offset_is_reported_with_its_line(manifest, tmp_path, offset):
+    soundfile.write(tmp_path / "a.wav", tone(16_000), 16_000)
+    with pytest.raises(InputError, match=r"metadata.jsonl:1: .*(offset must be|no samples after 2 s)"):
+        speech.check(manifest({"file_name": "a.wav", "offset": offset}))
+
+
+def test_transcripts_too_long_for_their_audio_are_refused_for_ctc(manifest, recipe, tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(16_000), 16_000)
+    manifest({"file_name": "a.wav", "text": "far too many words " * 5})
+    with pytest.raises(InputError, match="more symbols than"):
+        recipe("wav2vec2", data__path=tmp_path).warm_up()
+
+
 def test_a_librispeech_tree_gives_transcripts_and_speakers(configure, tmp_path):
     for speaker in ("19", "26"):
         chapter = tmp_path / "dev-clean" / speaker / "198"
@@ -70,7 +90,7 @@ def test_bad_audio_is_reported_with_the_manifests_line(manifest, tmp_path, name,
         soundfile.write(tmp_path / file_name, tone(8000, seconds), 8000)
     corpus = manifest({"file_name": "good.wav"}, {"file_name": name}, data__max_seconds=2)
     with pytest.raises(InputError, match=rf"metadata.jsonl:2: .*{cause}"):
-        corpus.check(lambda utterance: utterance.waveform(16_000))
+        speech.check(corpus)
 
 
 @pytest.mark.parametrize("name", ["wav2vec2", "conformer", "speech2text", "tts"])
@@ -118,6 +138,21 @@ def test_a_large_tree_gives_every_image_once_with_its_classes_mixed(configure, t
     found = list(images.pictures(configure(data__path=tmp_path, data__held_out=0)).training(Random(0)))
     assert sorted(picture.key for picture in found) == sorted(names)
     assert {picture.caption for picture in found[:20]} == set("abc")
+
+
+@pytest.mark.parametrize(
+    ("names", "captions"),
+    [
+        (["train/cat/a.png", "train/dog/a.png", "test/fox/a.png"], ["cat", "dog"]),
+        (["train/a.png", "tram/a.png"], ["train", "tram"]),
+    ],
+)
+def test_a_train_folder_is_a_split_unless_it_is_a_class(configure, tmp_path, names, captions):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    found = images.pictures(configure(data__path=tmp_path)).sample(5)
+    assert sorted(picture.caption for picture in found) == captions
 
 
 def test_a_damaged_image_and_an_empty_folder_are_reported(start, tmp_path):

@@ -115,6 +115,32 @@ def test_a_model_of_another_kind_is_refused(start, tmp_path):
         start(f"hf:{tmp_path}")
 
 
+OWN_CODE = """
+import transformers
+
+class OwnConfig(transformers.GPT2Config):
+    model_type = "own"
+
+class OwnModel(transformers.GPT2LMHeadModel):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_when_asked(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = tmp_path / "model"
+    name = save(folder, "gpt2", "AutoModelForCausalLM")
+    (folder / "own.py").write_text(OWN_CODE)
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    stored = json.loads((folder / "config.json").read_text()) | {"auto_map": auto_map}
+    (folder / "config.json").write_text(json.dumps(stored))
+    assert type(start(name)[1]) is transformers.GPT2LMHeadModel
+    (folder / "config.json").write_text(json.dumps(stored | {"model_type": "own"}))
+    recipe, model, batch = start(name, model__trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel" and recipe.loss(model, batch).isfinite()
+
+
 def test_a_models_own_code_does_not_run_unasked(start, tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "new", "auto_map": {"AutoConfig": "own.New"}})

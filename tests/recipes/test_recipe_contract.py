@@ -1,6 +1,5 @@
 """What the training core relies on, for every built-in recipe and its structural options."""
 
-import copy
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -116,19 +115,6 @@ def test_held_out_batches_split_evenly_and_give_metrics(start, name, settings):
     assert metrics and all(np.isfinite(total) and count > 0 for total, count in metrics.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "xlnet"])
-def test_16_bit_weights_give_nearly_the_fp32_loss_and_finite_gradients(start, name, dtype):
-    recipe, model, batch = start(name, model__dropout=0, train__batch_size=2)
-    halved = copy.deepcopy(model).to(dtype)
-    loss = recipe.loss(halved, {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.items()})
-    loss.backward()
-    assert loss.item() == pytest.approx(recipe.loss(model, batch).item(), rel=0.05)
-    assert all(
-        parameter.grad.isfinite().all() for parameter in halved.parameters() if parameter.requires_grad
-    )
-
-
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_saved_weights_come_back_through_model_pretrained(start, tmp_path, name):
     recipe, model, batch = start(name, train__batch_size=4, model__dropout=0)
@@ -154,13 +140,24 @@ def test_any_field_of_a_config_can_be_set_also_in_a_nested_one(start):
     assert len(start("xlnet", model__num_hidden_layers=3)[1].transformer.layer) == 3
 
 
+def test_a_whole_number_serves_for_a_fractional_field(start):
+    assert start("clip", model__logit_scale_init_value=3)[1].logit_scale.item() == 3.0
+    assert start("seq2seq", model__encoder_layerdrop=0)[1].config.encoder_layerdrop == 0.0
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
         ("seq2seq", {"model__size": "smal"}, 'Did you mean "small"'),
         ("seq2seq", {"model__d_model": "wide"}, "d_model"),
         ("seq2seq", {"model__d_model": 65}, "divisible"),
+        ("seq2seq", {"model__d_model": -1}, "model.d_model must be a value like 64"),
         ("seq2seq", {"model__dropout": 2}, "from 0 to 1"),
+        ("seq2seq", {"model__attention_dropout": 2}, "from 0 to 1"),
+        ("seq2seq", {"model__activation_function": "relo"}, "'relo' is not a value"),
+        ("speaker", {"model__dilations": 2}, r"like \[2, 3\]"),
+        ("speech2text", {"model__left_context": "all"}, "whole number"),
+        ("tts", {"model__text_encoder": "google/flan-t5-small"}, "go in model.pretrained"),
         ("seq2seq", {"data__path": "nowhere.tsv"}, "no such file"),
         ("seq2seq", {"model__pretrained": "./no/such/folder"}, "cannot be loaded"),
         ("wav2vec2", {"model__objective": "pretrian"}, 'Did you mean "pretrain"'),

@@ -108,6 +108,7 @@ def read_pairs(configure, tmp_path):
     [
         ("a.jsonl", '{"id": 1, "translation": {"en": "Go on.", "ro": "Hai, du-te."}}', {}),
         ("a.jsonl", '{"translation": {"ro": "Hai, du-te.", "en": "Go on."}}', {}),
+        ("a.jsonl", '{"translation": {"en": "Go on.", "note": "checked", "ro": "Hai, du-te."}}', {}),
         ("a.csv", 'en,ro\n"Hai, du-te.",Go on.', {"data__source_column": "ro"}),
         ("a.csv", 'id,English,Romanian\n1,Go on.,"Hai, du-te."', {}),
         ("a.csv", "b;a\nHai, du-te.;Go on.", {"data__source_column": "A", "data__target_column": "b"}),
@@ -143,6 +144,8 @@ def test_quotes_are_text_in_tsv_unless_they_enclose_cells_which_may_span_lines(r
         ("a.csv", "source,target\nYes,\n", r"a.csv:2: the target is missing"),
         ("a.csv", "question,answer\nHow so?,Like this.\n", r"a.csv:1: .*data.source_column"),
         ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a",\n', r"a.jsonl:2: not JSON"),
+        ("a.json", '[\n{"src": "a", "tgt": "b"}\n]', r"a.json:1: .*a list"),
+        ("a.en", "Go on.\n", r"a.en:1: .*data.target_path"),
         ("a.jsonl", 'My corpus\n{"src": "a", "tgt": "b"}\n', r"a.jsonl:1: .*title"),
         ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a"}\n', r"a.jsonl:2: the target is missing"),
         ("a.csv", "source,target\nYes,Sí\n".encode("cp1252"), r"a.csv:2: .*data.encoding"),
@@ -151,6 +154,31 @@ def test_quotes_are_text_in_tsv_unless_they_enclose_cells_which_may_span_lines(r
 def test_a_bad_file_is_reported_with_its_line_and_cause(read_pairs, file_name, content, message):
     with pytest.raises(InputError, match=message):
         read_pairs(file_name, content)
+
+
+def test_the_first_batch_reports_the_first_bad_row_of_a_small_table(recipe, tmp_path):
+    rows = [f"Row {number}.\t{'' if number in (4000, 4500) else 'B.'}\n" for number in range(1, 9001)]
+    (tmp_path / "a.tsv").write_text("".join(rows))
+    with pytest.raises(InputError, match=r"a.tsv:4000: the target is missing"):
+        next(iter(recipe("seq2seq", data__path=tmp_path / "a.tsv").batches()))
+
+
+def test_a_folder_gives_each_split_its_own_file(configure, tmp_path):
+    for name in ("train", "test", "dev"):
+        (tmp_path / f"{name}.tsv").write_text(f"A {name} row.\tB.\n")
+    corpus = translation.pairs(configure(data__path=tmp_path, data__validation=tmp_path))
+    assert [pair.source for pair in corpus.training(Random(0))] == ["A train row."]
+    assert [pair.source for pair in corpus.held_out()] == ["A dev row."]
+
+
+def test_a_folder_with_no_splits_must_hold_one_file(configure, tmp_path):
+    (tmp_path / "input.txt").write_text("To be.")
+    assert [passage.text for passage in text.passages(configure(data__path=tmp_path)).sample(2)] == [
+        "To be.\n"
+    ]
+    (tmp_path / "other.txt").write_text("Or not.")
+    with pytest.raises(InputError, match=r"input.txt, other.txt"):
+        text.passages(configure(data__path=tmp_path))
 
 
 def test_another_encoding_can_be_named(read_pairs):

@@ -51,8 +51,8 @@ class JsonLayout:
     def records(self, lines: Iterator[Line]) -> Iterator[Line]:
         return lines
 
-    def cells(self, text: str) -> dict[str, Any]:
-        fields = _json_fields(text)
+    def cells(self, line: Line) -> dict[str, Any]:
+        fields = _json_fields(line.text)
         return {role: fields.get(name) for role, name in self.names.items()}
 
 
@@ -78,14 +78,15 @@ class DelimitedLayout:
             if text.strip(f'{self.delimiter}" \r\n'):
                 yield line if text is line.text else line._replace(text=text)
 
-    def cells(self, text: str) -> dict[str, Any]:
-        cells = _split(text, self.delimiter, self.quoted)
+    def cells(self, line: Line) -> dict[str, Any]:
+        cells = _split(line.text, self.delimiter, self.quoted)
+        may_be_title = self.first_line == 1 and not line.offset and line.number <= MOST_TITLE_LINES
         # A tab is never part of a sentence, but an unquoted comma is, and would shift the columns.
         spills = self.delimiter != "\t" and any(cells[self.width :])
-        if not any(cells[1:]) and max(self.positions.values()) and self.first_line == 1:
+        if not any(cells[1:]) and max(self.positions.values()) and may_be_title:
             cells = cells[:1]  # a spreadsheet pads a title with empty cells
         if spills or len(cells) <= max(self.positions.values()):
-            hint = " If this line is a title, remove it." if len(cells) == 1 == self.first_line else ""
+            hint = " If this line is a title, remove it." if len(cells) == 1 and may_be_title else ""
             hint = f' Quote a cell that holds "{self.delimiter}".' if spills else hint
             raise BadRow(f"{len(cells)} column(s) where the table has {self.width}.{hint}")
         return {role: cells[position] for role, position in self.positions.items()}

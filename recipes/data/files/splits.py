@@ -37,9 +37,11 @@ def metadata_in(folder: Path) -> Path | None:
 
 
 def one_file(path: Path) -> Path:
-    """`path`, or the only text file or table in it."""
+    """`path`, or the metadata table in it, or else its only text file or table."""
     if not path.is_dir():
         return path
+    if table := metadata_in(path):
+        return table
     files = [entry for entry in _visible_in(path) if entry.suffix.lower() in TEXT_SUFFIXES]
     if len(files) == 1:
         return files[0]

@@ -84,7 +84,7 @@ def _read(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints) -> 
 
     def parse(line: Line) -> Row:
         try:
-            row = Row(layout.cells(line.text), file, line)
+            row = Row(layout.cells(line), file, line)
         except layouts.BadRow as error:
             raise InputError(f"{file.place(line)}: {error}") from None
         for role in required:
