@@ -60,7 +60,8 @@ class Progress:
             f"  {wording.title(t)}{' (noise run)' * bool(t.spec.replica)}: {state}"
             for t, state in running[:_SHOWN]
         ]
-        return [f"{self.done} of {self.total} done, {len(running)} running", *lines]
+        done = f"{self.done} of {self.total} done, " if self._counting else ""
+        return [f"{done}{len(running)} running", *lines]
 
     def _draw(self) -> None:
         from rich.console import Console

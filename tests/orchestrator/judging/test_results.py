@@ -1,0 +1,35 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+
+def test_on_a_cpu_the_cheapest_is_the_stable_set_up_with_least_memory(made_up):
+    made_up.add("fp32", peak=1000, seconds=1)
+    lean = made_up.add("bf16-mixed", peak=800, seconds=9)
+    made_up.add("fp16-true", peak=500, losses=[math.nan])
+    assert made_up.results().recommended["m"].trial == lean
+
+
+def test_on_a_gpu_the_cheapest_is_the_fastest_that_fits_the_budget(made_up):
+    for precision, peak, seconds in (("fp32", 9e9, 3), ("bf16-mixed", 7e9, 1), ("bf16-true", 4e9, 2)):
+        trial = made_up.add(precision, peak=peak, seconds=seconds)
+        made_up.trials[-1] = replace(trial, spec=replace(trial.spec, device="cuda"))
+    assert made_up.results("cuda").recommended["m"].trial.spec.precision == "bf16-mixed"
+    assert made_up.results("cuda", memory=8 * 10**9).recommended["m"].trial.spec.precision == "bf16-true"
+
+
+def test_one_failed_seed_rules_a_set_up_out(made_up):
+    for seed in range(3):
+        made_up.add("fp32", seed=seed)
+        made_up.add("fp16-mixed", peak=1, seed=seed, losses=[5, 3, 1, math.inf if seed == 2 else 1])
+    assert made_up.results().recommended["m"].trial.spec.precision == "fp32"
+
+
+def test_lr_sensitivity_counts_a_diverged_run_as_its_first_loss(made_up):
+    made_up.add("fp32", losses=[5, 3, 2, 2], train_lr=0.001)
+    made_up.add("fp32", losses=[5, 3, 1, 1], train_lr=0.01)
+    made_up.add("fp32", losses=[5, 9, 50, 50], train_lr=0.1)
+    made_up.add("fp32", losses=[5, math.nan], train_lr=1.0)
+    for result in made_up.results().finished:
+        assert result.metrics["lr_sensitivity"] == pytest.approx((2 + 1 + 5 + 5) / 4 - 1)

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from orchestrator.recipes.errors import InputError
+from orchestrator.store import Store
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"format": 1, "id"', b"{}", b"[]", b"\xff\xfe\x00"])
+def test_a_damaged_result_costs_only_its_own_trial(made_up, damage):
+    whole, damaged = made_up.add("fp32"), made_up.add("bf16-mixed")
+    Store(made_up.folder).path(damaged.id).write_bytes(damage)
+    results = made_up.results()
+    assert ([result.trial for result in results.finished], results.unfinished) == ([whole], [damaged])
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(made_up):
+    path = Store(made_up.folder).path(made_up.add("fp32").id)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(InputError, match="newer orchestrate"):
+        made_up.results()
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "sweep.json"])
+def test_a_folder_of_other_files_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="other files"), Store(tmp_path).locked():
+        pass
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_a_folder_has_one_writer_at_a_time(tmp_path):
+    with Store(tmp_path).locked(), pytest.raises(InputError, match="Another sweep"), Store(tmp_path).locked():
+        pass
+    with Store(tmp_path).locked():
+        Store(tmp_path).save_text("note", "written")
+    assert (tmp_path / "note").read_text() == "written"
