@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from . import attention, autocast_rules, fft, guards, kernels
+from . import attention, autocast_rules, fft, guards, kernels, normalisation, weaknesses
 
 
 @contextmanager
@@ -24,14 +24,14 @@ def emulate_cuda(half_kernels: bool = True) -> Iterator[None]:
         autocast_rules.register(library)
         attention.register(library)
         if half_kernels:
-            kernels.register(library)
-            fft.register(library)
+            for part in (kernels, normalisation, weaknesses, fft):
+                part.register(library)
         yield
 
 
 @contextmanager
 def same_masks_in_every_dtype(device: torch.device) -> Iterator[None]:
-    """From one seed a GPU draws other dropout masks in 16 bits than in fp32, so two passes would not compare."""
+    """For passes that are compared. From one seed, a GPU draws other masks in 16 bits than in fp32."""
     with _replacing_kernels() as library:
         if device.type == "cuda":
             attention.register(library, "AutogradCUDA")

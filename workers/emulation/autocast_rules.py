@@ -15,7 +15,7 @@ _BELOW_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 # Where both devices have the same rule the CPU's own kernel stays, as it is faster.
 HALF_OPS = """_convolution convolution addmv addr einsum mv chain_matmul linalg_multi_dot
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""".split()  # noqa: SIM905
-# CUDA has its rule on cuDNN's kernel for these, which a CPU never reaches.
+# CUDA has its rule on cuDNN's kernel for these, which a CPU never reaches. It casts to fp16 under bf16 too.
 RECURRENT_OPS = [
     f"{op}.{form}" for op in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
 ]
@@ -92,7 +92,8 @@ def register(library: torch.library.Library) -> None:
         replace(library, name, torch.library.fallthrough_kernel, _KEY)
     rules: dict[str, Callable[..., Any]] = {"binary_cross_entropy": _refuse_binary_cross_entropy}
     for names, choose in (
-        (HALF_OPS + RECURRENT_OPS, lambda args: torch.get_autocast_dtype("cpu")),
+        (HALF_OPS, lambda args: torch.get_autocast_dtype("cpu")),
+        (RECURRENT_OPS, lambda args: torch.float16),
         (FP32_OPS + NORM_OPS, lambda args: torch.float32),
         (WIDEST_OPS, _widest),
     ):

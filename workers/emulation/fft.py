@@ -50,5 +50,5 @@ def _in_fp32(name: str) -> Callable[..., Tensor]:
 
 
 def register(library: torch.library.Library) -> None:
-    for name in [*_OPS, "stft"]:
+    for name in [*_OPS, "stft", "stft.center"]:
         replace(library, name, _in_fp32(name), "AutogradCPU")

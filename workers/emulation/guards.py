@@ -38,7 +38,7 @@ def redirected() -> Iterator[None]:
         self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         device_type = _here(device_type)
-        # CUDA takes fp32 as an autocast dtype, and widens 16-bit inputs to it. A CPU would switch autocast off.
+        # CUDA takes fp32 as an autocast dtype and widens inputs to it. A CPU would switch autocast off.
         to_fp32 = device_type == "cpu" and (dtype or get_dtype("cpu")) is torch.float32
         initialise(self, device_type, torch.float16 if to_fp32 else dtype, *args, **kwargs)
         if to_fp32:

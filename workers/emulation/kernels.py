@@ -1,8 +1,9 @@
-"""Half-precision kernels that compute in fp32 and round once, as tensor cores do.
+"""Half-precision kernels that compute in fp32 and round once, as a GPU's do.
 
 The CPU's own are up to 23 times slower, accumulate in 16 bits, or do not exist.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 
 from ..tensors import HALF
-from .registration import overload, replace
+from .registration import intercept, overload, replace
 
-WIDENED_OPS = """mm addmm bmm baddbmm addbmm mv addmv dot convolution convolution_backward
-    native_layer_norm_backward embedding_dense_backward avg_pool3d avg_pool3d_backward
+WIDENED_OPS = """mm addmm bmm baddbmm addbmm mv addmv dot trace convolution convolution_backward
+    _log_softmax nll_loss_forward embedding_dense_backward avg_pool3d avg_pool3d_backward _pdist_backward
     _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward multi_margin_loss multi_margin_loss_backward
     multilabel_margin_loss_forward multilabel_margin_loss_backward""".split()  # noqa: SIM905
-# In a half dtype the CPU draws another stream than in fp32, which would unpair a trial from its twin.
-RANDOM_OPS = ("uniform_", "normal_", "exponential_")
+CLAMPING_OPS = ("clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clamp_max_")
 RECURRENT_OPS = ("lstm.input", "lstm.data")
+_FP16_MAX = torch.finfo(torch.float16).max
 
 
 def _round(result: Any, dtype: torch.dtype) -> Any:
@@ -27,34 +28,37 @@ def _round(result: Any, dtype: torch.dtype) -> Any:
     return result.to(dtype) if result is not None and result.dtype is torch.float32 else result
 
 
-def _widened(original: Any) -> Callable[..., Any]:
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = args[0].dtype
-        if dtype not in HALF:
-            return original.call_boxed(keyset, *args, **kwargs)
-        wide = list(args)
-        for index, value in enumerate(args):
-            if isinstance(value, Tensor) and value.is_floating_point():
-                if value.dtype is not dtype:  # an error on a GPU too, so let torch raise it
-                    return original.call_boxed(keyset, *args, **kwargs)
-                wide[index] = value.float()
-        return _round(original.call_boxed(keyset, *wide, **kwargs), dtype)
-
-    return kernel
+def _widened(original: Any, *args: Any, **kwargs: Any) -> Any:
+    dtype = args[0].dtype
+    if dtype not in HALF:
+        return original(*args, **kwargs)
+    wide = list(args)
+    for index, value in enumerate(args):
+        if isinstance(value, Tensor) and value.is_floating_point():
+            if value.dtype is not dtype:  # an error on a GPU too, so let torch raise it
+                return original(*args, **kwargs)
+            wide[index] = value.float()
+    return _round(original(*wide, **kwargs), dtype)
 
 
-def _drawn_in_fp32(name: str, original: Any) -> Callable[..., Any]:
-    def kernel(keyset: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if tensor.dtype not in HALF:
-            return original.call_boxed(keyset, tensor, *args, **kwargs)
-        drawn = torch.empty_like(tensor, dtype=torch.float32)
-        tensor.copy_(original.call_boxed(keyset, drawn, *args, **kwargs))
-        if name == "uniform_":  # rounding must not reach the open end of the interval
-            low, high = (*args, *(0.0, 1.0)[len(args) :])
-            tensor.masked_fill_(tensor == high, low)
-        return tensor
+def _clamp(original: Any, tensor: Tensor, *bounds: Any) -> Tensor:
+    """A GPU compares in fp32, so it takes a bound that does not fit fp16."""
+    if tensor.dtype is torch.float16:
+        bounds = tuple(bound * math.inf if bound and abs(bound) > _FP16_MAX else bound for bound in bounds)
+    return original(tensor, *bounds)
 
-    return kernel
+
+def _drawn_in_fp32(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In a half dtype the CPU draws another stream than in fp32, which would unpair a trial from its twin."""
+    if tensor.dtype not in HALF:
+        return original(tensor, *args, **kwargs)
+    return tensor.copy_(original(torch.empty_like(tensor, dtype=torch.float32), *args, **kwargs))
+
+
+def _uniform(original: Any, tensor: Tensor, low: float = 0.0, high: float = 1.0, **kwargs: Any) -> Tensor:
+    _drawn_in_fp32(original, tensor, low, high, **kwargs)
+    # Rounding must not reach the open end of the interval.
+    return tensor.masked_fill_(tensor == high, low) if tensor.dtype in HALF else tensor
 
 
 def _without_onednn(op: Any) -> Callable[..., Any]:
@@ -72,11 +76,10 @@ def _without_onednn(op: Any) -> Callable[..., Any]:
 
 
 def register(library: torch.library.Library) -> None:
-    for name in WIDENED_OPS:
-        original = torch.library.get_kernel(overload(name), "CPU")
-        replace(library, name, _widened(original), "CPU", with_keyset=True)
-    for name in RANDOM_OPS:
-        original = torch.library.get_kernel(overload(name), "CPU")
-        replace(library, name, _drawn_in_fp32(name, original), "CPU", with_keyset=True)
+    kernels: dict[str, Callable[..., Any]] = {"uniform_": _uniform}
+    kernels |= dict.fromkeys(("normal_", "exponential_"), _drawn_in_fp32)
+    kernels |= dict.fromkeys(WIDENED_OPS, _widened) | dict.fromkeys(CLAMPING_OPS, _clamp)
+    for name, kernel in kernels.items():
+        intercept(library, name, kernel)
     for name in RECURRENT_OPS:
         replace(library, name, _without_onednn(overload(name)), "AutogradCPU")
