@@ -12,7 +12,7 @@ from ..reports import wording
 from ..reports.table import as_table
 from ..running.progress import say
 from ..running.sweeping import run_sweep
-from ..scheduling.connection import chosen_address
+from ..scheduling.connection import chosen_address, is_in_a_job, lasting_folder
 from ..scheduling.pool import Pool
 from ..store import Store
 from ..sweep import Sweep
@@ -52,5 +52,6 @@ def run_and_print(sweep: Sweep, out: Path | None, address: str | None) -> Result
 
 def _new_folder(name: str) -> Path:
     stem = re.sub(r"[^\w.-]+", "-", name)[:40] + datetime.now().strftime("-%Y%m%d-%H%M%S")
-    candidates = (Path("sweeps", f"{stem}-{number}" if number else stem) for number in count())
+    names = (f"{stem}-{number}" if number else stem for number in count())
+    candidates = (lasting_folder(name) if is_in_a_job() else Path("sweeps", name) for name in names)
     return next(folder for folder in candidates if not folder.exists())
