@@ -178,6 +178,7 @@ class Scalars(Momentum):
         return model
 
     def loss(self, model, batch):
+        model.gain.data.clamp_(max=10)
         scale = model.temperature.exp() * model.gain
         return F.cross_entropy((model(batch[0]) * scale).float().flatten(0, 1), batch[1].flatten())
 
@@ -185,6 +186,19 @@ class Scalars(Momentum):
 class Penalised(Momentum):
     def loss(self, model, batch):
         return super().loss(model, batch) + 0.01 * sum(p.float().square().sum() for p in model.parameters())
+
+
+class MovingAverage(Momentum):
+    """Its loss moves a frozen copy of a weight towards the weight, and then uses it."""
+
+    def build(self):
+        model = super().build()
+        model.teacher = nn.Parameter(torch.randn(WORDS, WIDTH), requires_grad=False)
+        return model
+
+    def loss(self, model, batch):
+        model.teacher.data.lerp_(model.embed.weight.data, 0.5)
+        return super().loss(model, batch) + F.mse_loss(model.embed.weight, model.teacher)
 
 
 class LayerDrop(Momentum):
@@ -361,3 +375,48 @@ class Witnessed(Plain):
         if not model.head.weight.is_meta:
             Path(config.data.path, str(os.getpid())).touch()
         return model
+
+
+class Wide:
+    """`model.layers` blocks of two `model.width`-square matrices, on batches of `train.batch_size` rows."""
+
+    def build(self, config):
+        width = config.model.width
+
+        def block():
+            return nn.Sequential(nn.Linear(width, width, False), nn.GELU(), nn.Linear(width, width, False))
+
+        return _Chain(block() for _ in range(config.model.layers))
+
+    def batches(self, config):
+        yield torch.randn(config.train.batch_size, config.model.width)
+
+    def loss(self, model, batch):
+        return model(batch).float().square().mean()
+
+
+class _Chain(nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.layers = nn.ModuleList(blocks)
+
+    def forward(self, states):
+        for layer in self.layers:
+            states = states + layer(states)
+        return states
+
+
+class Lopsided(Plain):
+    """Its largest batch is not its costliest: the other has fewer elements, but they become activations."""
+
+    def batches(self):
+        for length, extra in ((2, 500), (30, 1)):
+            tokens = torch.ones(8, length, dtype=torch.long)
+            yield tokens, tokens, torch.zeros(8, extra, dtype=torch.bool)
+
+
+class Branching(Plain):
+    def loss(self, model, batch):
+        total = torch.zeros(())
+        total += super().loss(model, batch)
+        return total if total > 1 else total * 2

@@ -1,12 +1,14 @@
 """Checks that wrapping changed neither gradients nor buffers, and that ranks hold the same model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from ..diagnosis.moment import Key, LocalState, Moment
-from ..diagnosis.replay import Outcome, Replayer, gradient_error, squared_differences
+from ..diagnosis.replay import Observer, Outcome, Replayer, gradient_error, squared_differences
 from ..precision.modes import FORMATS
 from ..records import Fault, Measurements
 from ..tensors import local, relative_error
@@ -28,10 +30,14 @@ def collect_gradients(trainer: Trainer) -> dict[str, Tensor]:
     return gradients
 
 
+def _checksum(parameter: Tensor) -> float:
+    return float(local(parameter.detach()).abs().sum(dtype=torch.float64))
+
+
 def drifted_ranks(trainer: Trainer, step: int) -> Fault | None:
     """Ranks that hold the same part of a parameter must hold the same values. Every rank must ask."""
     parallel = trainer.parallel
-    sums = [float(local(p.detach()).double().abs().sum()) for p in parallel.parameters.values()]
+    sums = [_checksum(parameter) for parameter in parallel.parameters.values()]
     everyone = trainer.ranks.gather(sums)
     for index, name in enumerate(parallel.parameters):
         parts = trainer.ranks.size // parallel.copies(name) if parallel.sharded else 1
@@ -54,6 +60,18 @@ def recomputation_fault(trainer: Trainer, step: int) -> Fault | None:
     code = getattr(type(module).forward, "__code__", None)
     source = f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
     return Fault("recompute_mismatch", trainer.names[module], "forward", "backward", step, source, message)
+
+
+class _Writes(Observer):
+    """Sees whether a forward pass changes weights, as one that updates a moving average does."""
+
+    seen = False
+
+    @contextmanager
+    def forward(self, model: nn.Module) -> Iterator[None]:
+        before = [_checksum(parameter) for parameter in model.parameters()]
+        yield
+        self.seen |= before != [_checksum(parameter) for parameter in model.parameters()]
 
 
 class Equivalence:
@@ -85,7 +103,7 @@ class Equivalence:
             whole = self._replayer.run(moment, trainer.policy, split=False)
             whole_error = gradient_error(gradients, whole.gradients, least_norm) if whole.sound else error
             if error > tolerance and whole.looked_for_ranks:
-                # Only the batch in one piece can repeat such a loss, and it rounds other sums than the ranks do.
+                # Only the whole batch repeats such a loss, and it rounds other sums than the ranks do.
                 if whole_error <= max(tolerance, self._rounding):
                     return whole_error, None
                 if whole.drew_random_numbers or self._batch_norms:
@@ -111,14 +129,17 @@ class Equivalence:
             fault = self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
         if fault and not self._repeats(moment, unwrapped):
             self._measured.warn(
-                "The wrap was not checked: even unwrapped, the same step gives other results each time. "
-                "The recipe keeps a generator or a counter outside the model's attributes."
+                "The wrap was not checked, as the step cannot be repeated: the recipe changes its weights "
+                "in forward, or keeps a generator or a counter outside the model's attributes."
             )
             return None, None
         return error, fault
 
     def _repeats(self, moment: Moment, first: Outcome) -> bool:
-        again = self._replayer.run(moment, self._trainer.policy)
+        writes = _Writes()
+        again = self._replayer.run(moment, self._trainer.policy, writes)
+        if writes.seen:  # the saved weights are those after the step's forward pass
+            return False
         # A GPU's kernels add in any order.
         noise = self._tolerance / 4 if self._trainer.ranks.device.type == "cuda" else 1e-6
         return gradient_error(again.gradients, first.gradients) <= noise and all(
@@ -134,13 +155,13 @@ class Equivalence:
     def _warn_of_split(self, differs: bool, error: float) -> None:
         if self._batch_norms:
             self._measured.warn(
-                f"BatchNorm ({self._batch_norms[0]}) normalises over each rank's part of the batch, so the losses differ "
-                "from a single process's."
+                f"BatchNorm ({self._batch_norms[0]}) normalises over each rank's part of the batch, so the "
+                "losses differ from a single process's."
             )
         elif differs:
             self._measured.warn(
-                f"Splitting the batch over ranks changes the gradients by {error:.1%}: the loss is not a mean "
-                "over rows. If it is a mean over tokens, define weight(batch)."
+                f"Splitting the batch over ranks changes the gradients by {error:.1%}: the loss is not a "
+                "mean over rows. If it is a mean over tokens, define weight(batch)."
             )
 
     def _buffers(self, moment: Moment, unwrapped: Outcome) -> Fault | None:
@@ -156,7 +177,7 @@ class Equivalence:
         return None
 
     def _drifted_buffers(self, moment: Moment, unwrapped: Outcome) -> Fault | None:
-        """Saved buffers that differ between ranks are a fault if training reads them: then the models differ."""
+        """Saved buffers that differ between ranks are a fault if training reads them."""
         first, model = moment.ranks[0].buffers, self._replayer.model
         apart: list[Key] = [
             (name, key)

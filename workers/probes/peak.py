@@ -19,7 +19,7 @@ _RETRIES = 12  # steps counted again because LayerDrop skipped a block
 
 
 class PeakMeter:
-    """Counting is slow, so on a CPU it follows only the steps whose batch is in some way the largest so far."""
+    """Counting is slow, so on a CPU it follows only a batch that is in some way the largest so far."""
 
     def __init__(
         self, trainer: Trainer, memory: Memory | None = None, largest_batch: Sequence[int] = ()

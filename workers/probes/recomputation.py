@@ -47,7 +47,7 @@ class RecomputationWatch:
             repeated[module].append(values)
         with off_device():
             for module, expected in first:
-                # A module may run only the first time, to fill a cache. If that matters, the block's output shows it.
+                # It may have run only to fill a cache. If that matters, the block's output shows it.
                 if not repeated[module]:
                     continue
                 actual = repeated[module].popleft()

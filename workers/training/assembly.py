@@ -181,9 +181,9 @@ def _move(model: nn.Module, device: torch.device, parameters: bool) -> None:
 
 
 def _compile(modules: list[nn.Module], device: torch.device) -> None:
-    # Inductor's CPU code would bypass the emulated kernels, so on a CPU the graphs are captured but not fused.
+    # Inductor's CPU code would bypass the emulated kernels, so there the graphs are captured but not fused.
     options: dict[str, Any] = {"backend": "aot_eager"}
     if device.type == "cuda":
         options = {"options": {"fallback_random": True}}  # the same dropout masks as the twin
     for module in modules:
-        module.forward = torch.compile(module.forward, **options)  # type: ignore[method-assign]
+        module.forward = torch.compile(module.forward, **options)

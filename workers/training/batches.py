@@ -73,8 +73,9 @@ def require_divisible(batch: Any, spec: Spec) -> None:
     parts = spec.world_size * spec.train.accumulate
     if parts > 1 and (rows(batch) % parts or not rows(batch)):
         raise InputError(
-            f"{spec.recipe}: a batch of {rows(batch)} rows does not divide among world_size={spec.world_size} "
-            f"ranks and train.accumulate={spec.train.accumulate} micro-batches. Use a multiple of {parts}."
+            f"{spec.recipe}: a batch of {rows(batch)} rows does not divide among "
+            f"world_size={spec.world_size} ranks and train.accumulate={spec.train.accumulate} micro-batches. "
+            f"Use a multiple of {parts}."
         )
 
 

@@ -65,7 +65,7 @@ class Trainer:
         return total
 
     def unscale(self) -> Tensor:
-        """Hands true gradients to the optimizer's tensors. Returns this rank's share of their squared norm."""
+        """Hands true gradients to the optimizer. Returns this rank's share of their squared norm."""
         self.phase = "optimizer"
         for name, target in self.updated.items():
             parameter = self.parallel.parameters[name]
@@ -80,15 +80,15 @@ class Trainer:
         values = list(gradients.values())
         if self.scaler.enabled:
             torch._foreach_mul_(values, 1 / self.scaler.scale)
-        norms = torch._foreach_norm(values, 2, dtype=torch.float32)
+        norms = list(torch._foreach_norm(values, 2, dtype=torch.float32))
         norms = [norm.to(self.ranks.device) for norm in norms] if self.spec.wrap.offload_params else norms
-        squares = torch.stack(list(norms)).double().square()
+        squares = torch.stack(norms).double().square()
         if self.ranks.size > 1:
             squares = squares / squares.new_tensor([self.parallel.copies(name) for name in gradients])
         return squares.sum()
 
     def agree(self, loss: Tensor, squared_norm: Tensor) -> tuple[float, float]:
-        """The global loss and gradient norm: the step's one wait for the device, and the same on all ranks."""
+        """The global loss and gradient norm: the step's one wait for the device, the same on all ranks."""
         both = torch.stack([loss.double(), squared_norm.to(loss.device)])
         loss_value, squared = self.ranks.total(both).tolist()
         return loss_value, math.sqrt(squared)

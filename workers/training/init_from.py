@@ -122,8 +122,8 @@ def continue_from(start: Start, trainer: Trainer, order: list[str], shapes: dict
     names = next((names for names in _orders(groups, order, shapes) if _fit(states, names, shapes)), None)
     if names is None:
         raise InputError(
-            f"train.init_from: the {len(states)} parameters of the optimizer in {start.path} do not match the "
-            f"recipe's {len(order)}. Define the same optimizer() in the recipe."
+            f"train.init_from: the {len(states)} parameters of the optimizer in {start.path} do not match "
+            f"the recipe's {len(order)}. Define the same optimizer() in the recipe."
         )
     for name, state in zip(names, states, strict=True):
         if name not in trainer.updated or not state:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,6 @@ def rebind(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> Optim
     return optimizer
 
 
-def _constructor_arguments(optimizer: Optimizer) -> dict[str, object]:
+def _constructor_arguments(optimizer: Optimizer) -> dict[str, Any]:
     accepted = inspect.signature(type(optimizer)).parameters
     return {key: value for key, value in optimizer.defaults.items() if key in accepted}

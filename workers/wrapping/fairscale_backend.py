@@ -182,7 +182,9 @@ class FairscaleFullySharded(ShardedInUnits):
         if self.ranks.device.type == "cpu":
             fairscale_patches.do_without_streams()
             fairscale_patches.do_without_nccl()
-        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self._names: dict[Tensor | None, str] = {
+            parameter: name for name, parameter in self.parameters.items()
+        }
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self._megabytes = sum(map(torch.numel, self.parameters.values())) * 4 / 2**20
         self._units: dict[str, _Unit] = {}
@@ -231,8 +233,8 @@ class FairscaleFullySharded(ShardedInUnits):
 
     def read(self, shard: Tensor) -> Tensor:
         raise CannotRun(
-            f"{self._names[shard]} is read outside its block's call, where fairscale's FSDP holds only a part "
-            "of it. Use wrap.policy=root or wrap.backend=torch."
+            f"{self._names[shard]} is read outside its block's call, where fairscale's FSDP holds only a "
+            "part of it. Use wrap.policy=root or wrap.backend=torch."
         )
 
     def copies(self, name: str) -> int:

@@ -75,7 +75,7 @@ class PatchedUnit(fsdp.FullyShardedDataParallel):
         super()._register_post_backward_hooks()
 
     def _prep_grads_for_backward(self) -> None:
-        """It takes a one-element gradient for an unreduced one, and so averages it twice when accumulating."""
+        """It takes a one-element gradient for an unreduced one, so accumulating averages it twice."""
         for parameter in self.params:
             if parameter._is_sharded and parameter.grad is not None and parameter.grad.shape == (1,):
                 parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
@@ -89,14 +89,14 @@ class PatchedUnit(fsdp.FullyShardedDataParallel):
         return super()._rebuild_full_params(force_full_precision)
 
     def _setup_streams(self) -> None:
-        """After backward it frees every unit's gathered weights, but prepares a unit only at its first call."""
+        """After backward it frees every unit's gathered weights, but prepares a unit only when called."""
         for unit in self._units():
             for parameter in unit.params:
                 unit._init_param_attributes(parameter)
         super()._setup_streams()
 
     def _post_backward_hook(self, parameter: Tensor, *unused: Any) -> None:
-        """It shards a weight again at its first gradient, while another checkpointed block may still need it."""
+        """It shards a weight again at its first gradient, while another checkpointed block may need it."""
         if parameter in self.reduced_last:
             self._waiting[parameter] = None
         else:

@@ -88,6 +88,9 @@ class FullySharded(ShardedInUnits):
             unit.set_reshard_after_forward(self._reshards(name), recurse=False)
             unit.reshard()
 
+    def gathers(self, parameter: Tensor) -> bool:
+        return bool(parameter.dim())
+
     def is_shard(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 

@@ -21,7 +21,7 @@ class Layout:
     warnings: list[str]
 
     def nests_backward(self, wrap: Wrap) -> bool:
-        """fairscale's checkpoint runs a backward of its own, so no hook can tell when a gradient is complete."""
+        """fairscale's checkpoint runs its own backward, so no hook can tell when a gradient is complete."""
         return wrap.backend == "fairscale" and bool(self.checkpointed)
 
 

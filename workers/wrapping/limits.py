@@ -66,11 +66,11 @@ def require_known(spec: Spec) -> None:
 def require_possible(spec: Spec, model: nn.Module, optimizer: Optimizer) -> None:
     """What depends on the model and its optimizer."""
     wrap = spec.wrap
+    reduces_sparse = wrap.shard == "ddp" and not wrap.reduce_dtype and spec.device == "cpu"
     for name, module in model.named_modules() if wrap.shard != "none" else ():
         sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        if sparse and module.weight.requires_grad:  # type: ignore[union-attr]
-            if wrap.shard != "ddp" or wrap.reduce_dtype or spec.device != "cpu":
-                raise CannotRun(f"{name} has sparse gradients, which only plain DDP over gloo can reduce.")
+        if sparse and module.weight.requires_grad and not reduces_sparse:
+            raise CannotRun(f"{name} has sparse gradients, which only plain DDP over gloo can reduce.")
         if isinstance(module, nn.SyncBatchNorm) and spec.device == "cpu" and spec.world_size > 1:
             raise CannotRun(f"{name} is a SyncBatchNorm, which torch runs only on GPUs.")
     flat = wrap.shard == "fsdp" and wrap.backend == "fairscale" and spec.world_size > 1

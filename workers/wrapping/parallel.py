@@ -36,7 +36,7 @@ class Unsharded:
     def __init__(self, model: nn.Module, layout: Layout, wrap: Wrap, ranks: Ranks) -> None:
         self.model, self.layout, self.wrap, self.ranks = model, layout, wrap, ranks
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        # Ranks whose collectives part would hang. The check waits for them all, so a GPU gets it only at times.
+        # Ranks whose collectives part would hang. The check is slow, so a GPU gets it only at times.
         self.checks_order = True
 
     def spread(self) -> None:

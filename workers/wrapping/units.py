@@ -1,5 +1,6 @@
 """What both FSDPs need around their units: ranks that stay in step, and weights that are there when read."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,15 +10,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ..records import CannotRun
-from ..tensors import map_tensors, tensors_in
+from ..tensors import local, map_tensors, tensors_in
 from .parallel import Pass, Unsharded
 
 T = TypeVar("T")
 _END = "the end of the pass"
-_METADATA = {"__get__", "__hash__", "__len__", "size", "dim", "numel", "element_size", "is_floating_point"}
+_METADATA = {"__get__", "__hash__", "__len__", "detach", "size", "dim", "numel", "is_floating_point"}
+_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|iadd|isub|imul|itruediv)__")
 _LIBRARIES = ("torch.distributed.", "fairscale.")
 
 
@@ -28,8 +31,7 @@ class ShardedInUnits(Unsharded):
     def spread(self) -> None:
         self.running: list[str] = []
         self._all_gathered = False
-        self._watching_reads = True
-        self._read_outside = False
+        self._watch, self._watching = _WeightWatch(self), True
         done: set[Tensor] = set()
         # Inner units first, or the root's unit takes all their parameters.
         for name in [*self.layout.units, ""]:
@@ -53,6 +55,10 @@ class ShardedInUnits(Unsharded):
     def release_all(self) -> None:
         raise NotImplementedError
 
+    def gathers(self, parameter: Tensor) -> bool:
+        """Whether a pass works on a copy of this parameter."""
+        return True
+
     def is_shard(self, tensor: Tensor) -> bool:
         raise NotImplementedError
 
@@ -74,11 +80,11 @@ class ShardedInUnits(Unsharded):
     def call(self, function: Callable[[], T]) -> T:
         self._training = torch.is_grad_enabled()
         # The watch slows every op, so after the first pass it stays only where it was needed.
-        with _Reads(self) if self._watching_reads or not self._training else nullcontext():
+        with self._watch if self._watching or not self._training else nullcontext():
             result = self.root(function)
         self._meet(_END)
         if self._training:
-            self._watching_reads = self._read_outside
+            self._watching = self._watch.needed
         else:  # with no backward to follow, weights stay gathered, and the next update would miss them
             self.release_all()
             self._all_gathered = False
@@ -106,22 +112,41 @@ class ShardedInUnits(Unsharded):
             self._all_gathered = True
 
 
-class _Reads(TorchFunctionMode):
+class _WeightWatch(TorchFunctionMode):
+    """Sees a weight that is read outside its unit, or written to."""
+
     def __init__(self, units: ShardedInUnits) -> None:
         super().__init__()
         self._units = units
+        self.needed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        units, kwargs = self._units, kwargs or {}
-        if (
-            not torch.compiler.is_compiling()
-            and getattr(func, "__name__", "") not in _METADATA
-            and any(map(units.is_shard, tensors_in((args, kwargs))))
-            and not called_by_wrapper()
-        ):
-            units._read_outside = True
-            args, kwargs = map_tensors(lambda t: units.read(t) if units.is_shard(t) else t, (args, kwargs))
-        return func(*args, **kwargs)
+        units, name, kwargs = self._units, getattr(func, "__name__", ""), kwargs or {}
+        if torch.compiler.is_compiling() or name in _METADATA:
+            return func(*args, **kwargs)
+        written = self._weight_behind(args[0]) if args and _IN_PLACE.fullmatch(name) else None
+        if not (written or any(map(units.is_shard, tensors_in((args, kwargs))))) or called_by_wrapper():
+            return func(*args, **kwargs)
+        self.needed = True
+        args, kwargs = map_tensors(lambda t: units.read(t) if units.is_shard(t) else t, (args, kwargs))
+        targets = [t for t in tensors_in(args[0]) if not isinstance(t, FakeTensor)] if written else []
+        before = [target.detach().clone() for target in targets]
+        result = func(*args, **kwargs)
+        if not all(map(torch.equal, targets, before)):
+            raise CannotRun(
+                f"The recipe changes {written} during its forward pass. FSDP holds a gathered copy then, so "
+                "the change would be lost. Use ddp, or change the weights in the optimizer."
+            )
+        return result
+
+    def _weight_behind(self, target: Any) -> str | None:
+        dense = [local(t) for t in tensors_in(target) if t.grad_fn is None and t.layout is torch.strided]
+        storages = [tensor.untyped_storage() for tensor in dense]
+        for name, parameter in self._units.model.named_parameters() if storages else ():
+            shared = any(local(parameter).untyped_storage() is storage for storage in storages)
+            if shared and self._units.gathers(parameter):
+                return name
+        return None
 
 
 def called_by_wrapper() -> bool:

@@ -45,8 +45,9 @@ def test_a_split_batch_that_changes_the_loss_is_a_warning(
     assert words in faithful(run_on_ranks(make_spec(shape(name), "fp32", "ddp"))).warnings[0]
 
 
-def test_a_step_that_cannot_be_repeated_is_not_blamed_on_the_wrap(make_spec, shape, run_on_ranks):
-    measured = run_on_ranks(make_spec(shape("OutsideGenerator"), "fp32", "checkpoint"))
+@pytest.mark.parametrize("name", ["OutsideGenerator", "MovingAverage"])
+def test_a_step_that_cannot_be_repeated_is_not_blamed_on_the_wrap(name, make_spec, shape, run_on_ranks):
+    measured = run_on_ranks(make_spec(shape(name), "fp32", "checkpoint"))
     assert [check.wrap_fault for check in measured.gradient_checks] == [None]
     assert "was not checked" in measured.warnings[0]
 
@@ -66,6 +67,7 @@ def test_a_step_that_cannot_be_repeated_is_not_blamed_on_the_wrap(make_spec, sha
         ("Penalised", "fairscale-fsdp", {}, "layers.0.up.weight is read outside"),
         ("Experts", "fairscale-oss", {}, "same parameters"),
         ("Experts", "fairscale-fsdp", {}, "same parameters"),
+        ("MovingAverage", "fsdp", {}, "changes teacher during its forward pass"),
         ("ExpertsAsBlocks", "fsdp", {}, "same units"),
     ],
 )
