@@ -34,7 +34,8 @@ def main(driver: int) -> None:
     try:
         from .publisher import Publisher
 
-        publisher = Publisher(*pickle.load(requests), on_progress=reply)
+        sweep, folder = pickle.load(requests)
+        publisher = Publisher(sweep, folder, on_progress=reply)
         while (message := pickle.load(requests))[0] != "close":
             getattr(publisher, message[0])(*message[1:])
         reply(publisher.close(*message[1:]))

@@ -42,8 +42,11 @@ class Publisher:
         self._trials[trial.id] = trial
         self._waiting.pop(trial.id, None)
         with self._tolerantly():
+            heading = heading_of(self._sweep, trial)
+            if self._client.offline and heading.id in self._open:  # a retry, whose steps may differ
+                self._finish(heading.id, None, failed=True)
             if time.monotonic() >= self._resting_until:
-                self._run_of(heading_of(self._sweep, trial))
+                self._run_of(heading)
 
     def event(self, trial_id: str, event: dict[str, Any]) -> None:
         with self._tolerantly():

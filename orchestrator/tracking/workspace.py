@@ -2,6 +2,7 @@
 
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
+from wandb_workspaces.workspaces.errors import SpecVersionError, UnsupportedViewError
 
 from ..judging.results import Results
 from .overview import CHART, time_column
@@ -24,10 +25,9 @@ def save_workspace(results: Results, entity: str, project: str) -> str:
     workspace._internal_name = f"nw-sweep{sweep.id}-v"
     try:
         workspaces.Workspace.from_url(workspace.url)
-    except ValueError as error:
-        if "not found" not in str(error):
-            raise
-        workspace.save()
+    except (ValueError, SpecVersionError, UnsupportedViewError) as error:
+        if "not found" in str(error):  # or else it is there, with edits that the library cannot read
+            workspace.save()
     return workspace.url
 
 

@@ -100,7 +100,7 @@ class Details:
         theirs = {layer.name: layer for layer in twin.measured.layers} if twin else {}
         compute = MODES[result.trial.spec.precision].compute
         layers = [own.get(name) or Layer(name, compute) for name in theirs | own]
-        if not layers:
+        if not layers or not (own or fault):
             return None
         named = {fault.module if fault else "", result.metrics["headroom_module"]}
         numbers: list[float] = []
@@ -130,15 +130,15 @@ def _fix(fix: Fix) -> dict[str, Any]:
     notes = []
     if fix.overrides:
         seeds = f" on seed{'s' * (len(fix.seeds) > 1)} {', '.join(map(str, fix.seeds))}" if fix.seeds else ""
-        notes.append(f"Verified by training again{seeds}." if fix.verified else "Not verified by training.")
+        notes.append(f"Verified by training again{seeds}" if fix.verified else "Not verified by training")
     if fix.fp32_share:
-        notes.append(f"{_share(fix.fp32_share)} of the parameters run in fp32.")
+        notes.append(f"{_share(fix.fp32_share)} of the parameters run in fp32")
     if fix.peak_bytes:
         extra = f" ({'+' * (fix.extra_bytes > 0)}{size(fix.extra_bytes)})" if fix.extra_bytes else ""
-        notes.append(f"Peak memory is {size(fix.peak_bytes)}{extra}.")
+        notes.append(f"peak memory {size(fix.peak_bytes)}{extra}")
     return {
         "overrides": command_line(fix.overrides),
         "summary": fix.summary,
-        "notes": " ".join(notes),
+        "notes": " · ".join(notes),
         "tried": fix.tried,
     }

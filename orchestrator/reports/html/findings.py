@@ -34,8 +34,12 @@ class Trouble:
         return max(self.results, key=lambda r: (bool(r.fix and r.fix.overrides), r.fix is not None))
 
     @property
-    def precisions(self) -> list[str]:
-        return list(dict.fromkeys(result.trial.spec.precision for result in self.results))
+    def where(self) -> str:
+        """Their precisions, and whatever else all of them have in common."""
+        precisions = dict.fromkeys(result.trial.spec.precision for result in self.results)
+        first, *others = (overrides_of(result.trial)[1:] for result in self.results)
+        shared = [word for word in first if word != "wrap=none" and all(word in other for other in others)]
+        return " ".join([", ".join(precisions), *shared])
 
 
 def advice_for(recipe: str, results: Results, matrix: Matrix) -> Advice:
@@ -89,5 +93,5 @@ def troubles_of(results: Results) -> list[Trouble]:
             fault = result.judgement.fault
             what = place(fault) if fault else result.judgement.reason
             groups.setdefault((result.verdict, result.trial.recipe, what), []).append(result)
-    worst_first = sorted(groups, key=lambda key: _TROUBLE.index(key[0]))
+    worst_first = sorted(groups, key=lambda key: (_TROUBLE.index(key[0]), -len(groups[key])))
     return [Trouble(key[2], groups[key]) for key in worst_first]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import median
 
+from ...judging.results import Result
 from ..wording import variant
 from .matrix import Cell
 
@@ -24,12 +25,14 @@ class Tradeoffs:
     points: list[Point]  # fastest first
 
 
+def _measured(result: Result) -> bool:
+    """A trial that stopped at a fault may never have reached its peak."""
+    finished = result.measured.status == "finished"
+    return finished and bool(result.metrics["step_seconds"] and result.metrics["peak_bytes"])
+
+
 def tradeoffs_of(cells: list[Cell]) -> Tradeoffs:
-    timed = [
-        (cell, results)
-        for cell in cells
-        if (results := [r for r in cell.results if r.metrics["step_seconds"] and r.metrics["peak_bytes"]])
-    ]
+    timed = [(cell, results) for cell in cells if (results := list(filter(_measured, cell.results)))]
     shapes = [
         (results[0].trial.spec.world_size, results[0].metrics["batch_size"] or 1) for _, results in timed
     ]

@@ -9,12 +9,12 @@ import pytest
 
 from orchestrator.judging.results import Results
 from orchestrator.reports.html import render
-from orchestrator.reports.html.findings import advice_for
+from orchestrator.reports.html.findings import advice_for, troubles_of
 from orchestrator.reports.html.matrix import matrix_of
 from orchestrator.reports.html.series import Allowance, kept_layers, kept_steps
 from orchestrator.reports.html.tradeoffs import tradeoffs_of
 from orchestrator.workers.records import Layer, Measurements
-from tests.orchestrator.tracking.sweeps import overflowed, stored, trained, trial
+from tests.orchestrator.tracking.sweeps import OVERFLOW, overflowed, stored, trained, trial
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -52,9 +52,8 @@ def test_the_pareto_front_is_the_stable_set_ups_that_no_other_beats_on_both(tmp_
     draw = random.Random(1)
     costs = {f"w{n}": (draw.uniform(0.01, 0.1), draw.randrange(10**6, 10**7)) for n in range(30)}
     outcomes = [(trial(wrap=wrap), trained(seconds=s, peak=peak)) for wrap, (s, peak) in costs.items()]
-    cheap_but_broken = overflowed()
-    cheap_but_broken.step_seconds = [1e-3] * 4
-    results = Results(stored(tmp_path, [*outcomes, (trial("fp16-mixed", wrap="w0"), cheap_but_broken)]))
+    degraded = trial("fp16-mixed", wrap="w0"), trained(seconds=1e-3, peak=1000, skip_fault=OVERFLOW)
+    results = Results(stored(tmp_path, [*outcomes, degraded, (trial("fp16-true", wrap="w0"), overflowed())]))
     points = tradeoffs_of(matrix_of(results).cells("net")).points
     unbeaten = {w for w, (s, p) in costs.items() if not any(a < s and b < p for a, b in costs.values())}
     assert {point.label for point in points if point.on_front} == {f"fp32 {wrap}" for wrap in unbeaten}
@@ -80,6 +79,12 @@ def test_a_recipe_with_no_recommendation_says_why(tmp_path, measured, budget, wh
     results = Results(stored(tmp_path, [(trial(), measured)], memory=budget))
     assert why in advice_for("net", results, matrix_of(results)).why_none
     assert why in render(results)
+
+
+def test_trials_that_broke_alike_share_a_row_that_names_what_they_have_in_common(tmp_path):
+    outcomes = [(trial(mode, wrap=mode, lr=0.1), overflowed()) for mode in ("fp16-mixed", "fp16-true")]
+    (trouble,) = troubles_of(Results(stored(tmp_path, outcomes)))
+    assert (trouble.what, trouble.where) == ("overflow in layers.1.down", "fp16-mixed, fp16-true lr=0.1")
 
 
 def test_only_a_cpu_sweep_is_labelled_emulated(tmp_path):

@@ -97,6 +97,10 @@ def test_a_click_on_a_broken_cell_shows_its_module_source_curve_and_fix(show, tm
     expect(pane.locator(".fix code")).to_have_text("'fp32_modules=[layers.1.down]'")
     expect(pane.locator("svg").first.locator(".nonfinite path")).to_have_count(1)
     expect(pane).to_contain_text("fp16 overflows above 65,504")
+    pane.locator("svg").last.hover()
+    expect(pane.locator("svg").last).to_contain_text("RMS: 10.24")
+    page.locator("#tradeoffs svg a", has_text="★").first.click()
+    expect(pane.locator("h2")).to_have_text("net bf16-mixed")
     advice = page.locator("#advice tbody tr").first
     expect(advice).to_contain_text("25% less than fp32")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])

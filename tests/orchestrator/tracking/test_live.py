@@ -9,6 +9,7 @@ import psutil
 from orchestrator.judging.results import Results
 from orchestrator.tracking import live
 from orchestrator.tracking.live import LiveTracker
+from tests.orchestrator.tracking.offline_files import offline_runs
 from tests.orchestrator.tracking.sweeps import stored, trained, trial
 
 TWIN, HALF = trial(), trial("bf16-mixed")
@@ -86,6 +87,19 @@ def test_curves_arrive_during_a_trial_and_once_only_through_a_retry_and_a_resume
         assert [(row["step"], row[curve]) for row in run.history if curve in row] == [
             *enumerate(measured.losses)
         ]
+
+
+def test_offline_a_retried_trial_has_one_run_with_the_stored_steps(tmp_path):
+    store, measured = stored(tmp_path, [(TWIN, None)], "offline"), trained()
+    tracker = LiveTracker(store.sweep(), store)
+    for attempt, steps in ((trained(offset=9.0), range(5)), (measured, range(12))):
+        tracker.started(TWIN)
+        send(tracker, TWIN, attempt, steps)
+    store.save(TWIN, measured)
+    tracker.finished(TWIN)
+    assert "wandb.mode=online" in tracker.close(Results(store))[1]
+    (run,) = [run for run in offline_runs(tmp_path) if "trial" in run.config]
+    assert [row["loss"] for row in run.history if "loss" in row] == measured.losses
 
 
 def test_a_server_that_never_answers_holds_up_nothing(tmp_path, server, monkeypatch):

@@ -23,7 +23,7 @@ const orGap = (value) => (Number.isFinite(value) ? value : NaN);
 function stepAxis(last, width) {
   const end = Math.max(last, 1);
   const ticks = d3.ticks(0, end, width / 90).filter(Number.isInteger);
-  return { label: "step", labelArrow: false, domain: [0, end], ticks, tickFormat: "~s", inset: 6 };
+  return { label: "step", labelArrow: false, domain: [0, end], ticks, tickFormat: d3.format("~s"), inset: 6 };
 }
 
 // Logarithmic where the values span so much that a spike would flatten the rest.
@@ -81,9 +81,11 @@ function lossChart(trial, twin, width) {
 function gapChart({ gap, tolerance, steps, window }, width) {
   const points = pointsOf(gap);
   const [low, high] = d3.extent([-tolerance, tolerance, ...points.map((point) => orGap(point.value))]);
+  const spiked = high - low > 100 * tolerance;
+  const scale = spiked ? { type: "symlog", constant: tolerance, ticks: [0, high > -low ? high : low] } : { ticks: 3 };
   return Plot.plot({
     ...FRAME, width, height: 115, x: stepAxis(steps - 1, width),
-    y: { label: null, domain: [low, high], ticks: 3, tickFormat: number, inset: 6 },
+    y: { label: null, domain: [low, high], tickFormat: (value) => number(+value.toPrecision(2)), inset: 6, ...scale },
     marks: [
       Plot.rectX([0], { x1: steps - window, x2: steps - 1, fill: OWN, fillOpacity: 0.08 }),
       Plot.rectY([0], { y1: -tolerance, y2: tolerance, fill: TWIN, fillOpacity: 0.18 }),
@@ -209,7 +211,7 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
     y: { ...axis("peak_bytes", bytes), label: "Peak memory" },
   };
   const [x, y] = [Plot.scale({ x: { ...frame.x, range: [56, width - 12] } }), Plot.scale({ y: { ...frame.y, range: [189, 24] } })];
-  const labels = spacedLabels([...chosen, ...front, ...points.slice(0, 200)], x.apply, y.apply, width);
+  const labels = spacedLabels([...chosen, ...front, ...(points.length <= 16 ? points : [])], points, x.apply, y.apply, width);
   return Plot.plot({
     ...frame,
     marks: [
@@ -219,7 +221,7 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
         text: (point) => data.signs[point.verdict],
         fill: (point) => TONES[point.verdict] ?? TWIN,
       }),
-      Plot.dot(points.filter((point) => point.verdict === "stable"), { ...linked, r: 3.5, stroke: GOOD, fill: "white" }),
+      Plot.dot(points.filter((point) => point.verdict === "stable"), { ...linked, r: 3.5, stroke: GOOD, strokeOpacity: points.length > 16 ? 0.4 : 1, fill: "white" }),
       Plot.dot(front, { ...linked, r: 4.5, fill: GOOD }),
       Plot.text(chosen, { ...linked, text: () => "★", fontSize: 22, fill: GOOD, ...HALO }),
       labels.map(({ point, side }) => Plot.text([point], { ...at, text: "label", dx: 12 * side, textAnchor: side > 0 ? "start" : "end", pointerEvents: "none", fill: "#1c2330", ...HALO })),
@@ -229,10 +231,10 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
 }
 
 // In order of importance, each label takes a free side of its point, or is left to the tooltip.
-function spacedLabels(points, x, y, width) {
+function spacedLabels(wanted, points, x, y, width) {
   const taken = points.map((point) => ({ from: x(point.seconds) - 5, to: x(point.seconds) + 5, top: y(point.peak_bytes) }));
   const placed = [];
-  for (const point of new Set(points)) {
+  for (const point of new Set(wanted)) {
     const [centre, top, length] = [x(point.seconds), y(point.peak_bytes), 6.2 * point.label.length];
     const free = [{ side: -1, from: centre - 12 - length }, { side: 1, from: centre + 12 }]
       .map((box) => ({ ...box, point, top, to: box.from + length }))

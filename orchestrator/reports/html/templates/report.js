@@ -66,7 +66,8 @@ function offerFigures(select) {
 function drawTradeoffs(container) {
   const recommended = new Set(data.recommended.flatMap((id) => setUpOf.get(id)));
   for (const found of data.tradeoffs) {
-    const holder = container.appendChild(element("div", {}, element("h3", {}, found.recipe)));
+    const chosen = found.points.find((point) => recommended.has(point.id));
+    const holder = container.appendChild(captioned(found.recipe, [chosen ? `★ ${chosen.label}` : "none recommended"]));
     new IntersectionObserver((entries, observer) => {
       if (!entries.some((entry) => entry.isIntersecting)) return;
       observer.disconnect();
@@ -86,7 +87,8 @@ for (const id of ["filter", "only-trouble"]) document.getElementById(id).addEven
 addEventListener("hashchange", () => openTrial(location.hash.slice(1)));
 
 // Where there is room beside the tables, the worst trial is open from the start.
-const first = matchMedia("(min-width: 1200px)").matches && document.querySelector("#troubles a, #overview:not(:has(#troubles)) a");
+const room = innerWidth >= 1200 && matrix.offsetWidth - 590 >= 190 + 119 * (matrix.tHead.rows[0].cells.length - 1);
+const first = room && document.querySelector("#troubles a, #overview:not(:has(#troubles)) a");
 openTrial((location.hash || first?.hash || "").slice(1));
 offerFigures(document.getElementById("figure"));
 drawTradeoffs(document.querySelector("#tradeoffs .charts"));
