@@ -145,7 +145,7 @@ def test_quotes_are_text_in_tsv_unless_they_enclose_cells_which_may_span_lines(r
         ("a.csv", "question,answer\nHow so?,Like this.\n", r"a.csv:1: .*data.source_column"),
         ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a",\n', r"a.jsonl:2: not JSON"),
         ("a.json", '[\n{"src": "a", "tgt": "b"}\n]', r"a.json:1: .*a list"),
-        ("a.en", "Go on.\n", r"a.en:1: .*data.target_path"),
+        ("a.en", "Go on.\nYes, do.\nNo.\n", r"a.en:1: .*data.target_path"),
         ("a.jsonl", 'My corpus\n{"src": "a", "tgt": "b"}\n', r"a.jsonl:1: .*title"),
         ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a"}\n', r"a.jsonl:2: the target is missing"),
         ("a.csv", "source,target\nYes,Sí\n".encode("cp1252"), r"a.csv:2: .*data.encoding"),

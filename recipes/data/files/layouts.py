@@ -152,7 +152,9 @@ def _by_position(
     def shape(delimiter: str) -> tuple[int, int]:
         """How many lines agree on a number of columns, and that number."""
         widths = Counter(len(_lenient_split(line.text, delimiter)) for line in head)
-        if delimiter == "\t" and widths[1] <= len(head) / 2:
+        if widths[1] > len(head) / 2:
+            return 0, 1
+        if delimiter == "\t":
             return len(head), max(widths, key=lambda width: (width > 1, widths[width]))
         return max(((lines, width) for width, lines in widths.items() if width > 1), default=(0, 1))
 
