@@ -148,7 +148,7 @@ def joined_ray(address: str) -> Iterator[None]:
                 ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
         except ray.exceptions.AuthenticationError:
             raise MachineryError(
-                f"The Ray cluster at {address} found no authentication token here, or a wrong one. "
+                f"The Ray cluster at {address} needs an authentication token, and ours is missing or wrong. "
                 f"{TOKEN_ADVICE} For a cluster without tokens, set RAY_AUTH_MODE=disabled."
             ) from None
         except Exception as error:

@@ -16,7 +16,6 @@ import ray
 
 from ..config.identity import digest_of, installed_version
 from ..recipes.errors import InputError
-from ..workers.spec import Spec
 from . import bundle
 from .forking import ForkServer, modules_for, scratch_folder
 from .supervisor import Share, supervise

@@ -55,10 +55,10 @@ def main(task: str) -> int:
             _resend(store, with_index=True)
     except (InputError, MachineryError) as error:
         code, message = BAD_INPUT if isinstance(error, InputError) else FAILED, str(error)
-        print(message)
     except KeyboardInterrupt:
         code = INTERRUPTED
     store.relay(ended=FINISHED if code == FAILED and not message else code, message=message)
+    print(message, end="\n" * bool(message))  # for `ray job logs`
     return code
 
 

@@ -62,17 +62,15 @@ class JobsApi:
         except requests.Timeout:
             raise Unreachable(f"No Ray cluster answers at {self.url}: timed out.") from None
         except (requests.RequestException, ConnectionError) as error:
-            causes = re.findall(r"\[(?:Errno -?\d+|SSL: \w+)\] ([^'\"()]+)", str(error))
-            why = causes[-1].strip() if causes else "the connection failed"
-            raise Unreachable(f"No Ray cluster answers at {self.url}: {why}. {_USUAL}") from None
-        except Exception as error:
-            if type(error).__name__ == "AuthenticationError":
+            if type(error).__name__ == "AuthenticationError":  # Ray may not be imported yet
                 refused = "Authentication failed" in str(error)
                 what = "refused the authentication token" if refused else "needs an authentication token"
                 raise MachineryError(f"The Ray cluster at {self.url} {what}. {TOKEN_ADVICE}") from None
-            if isinstance(error, RuntimeError):  # as Ray's client reports any HTTP error
-                raise Unreachable(f"The Ray cluster at {self.url} failed: {error}") from None
-            raise
+            causes = re.findall(r"\[(?:Errno -?\d+|SSL: \w+)\] ([^'\"()]+)", str(error))
+            why = causes[-1].strip() if causes else "the connection failed"
+            raise Unreachable(f"No Ray cluster answers at {self.url}: {why}. {_USUAL}") from None
+        except RuntimeError as error:  # as Ray's client reports any HTTP error
+            raise Unreachable(f"The Ray cluster at {self.url} failed: {error}") from None
 
     def find(self, job_id: str) -> Job | None:
         with self._explained():

@@ -68,7 +68,7 @@ class Receiver:
     def _read(self, chunk: str) -> bool:
         for item in self._reader.read(chunk):
             if isinstance(item, str):
-                if self._aloud and self.cluster_folder:  # what comes before is Ray's
+                if self._aloud and self.cluster_folder and self.code is None:  # before that, Ray speaks
                     say(item.replace(f"to {self.cluster_folder}", f"to {self._store.folder}"))
             elif "folder" in item:
                 self.cluster_folder = item["folder"]

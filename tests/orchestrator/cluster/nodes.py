@@ -27,6 +27,7 @@ _NODE_SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_health_check_initial_delay_ms": "1000",  # a dead node is noticed in 3 s, and not in 20
     "RAY_health_check_period_ms": "500",
+    "RAY_raylet_start_wait_time_s": "180",  # on a busy machine
     "SPT_NOENV": "1",  # or Ray's workers overwrite the environment that marks them
 }
 _MARK = "ORCHESTRATE_TEST_NODE"
@@ -61,6 +62,12 @@ def title(process):
     return ""
 
 
+def parent_of(process):
+    with suppress(psutil.Error):
+        return process.ppid()
+    return None
+
+
 def kill(processes):
     for process in processes:
         with suppress(psutil.Error):
@@ -70,7 +77,7 @@ def kill(processes):
 class Node:
     """One `ray start --block`. `prefix` is a command to start it under, such as `ip netns exec`."""
 
-    def __init__(self, folder, environment, options, ip, prefix=(), python=sys.executable):
+    def __init__(self, folder, environment, options, ip, prefix=(), python=sys.executable, settings=None):
         self.folder = folder
         folder.mkdir(exist_ok=True)
         # Unless this file is in its home, Ray asks cloud metadata addresses which cloud it is on.
@@ -92,7 +99,7 @@ class Node:
             self._process = subprocess.Popen(
                 [*prefix, python, "-m", "ray.scripts.scripts", "start", "--block", *flags],
                 cwd=folder,
-                env=os.environ | environment | _NODE_SETTINGS | own,
+                env=os.environ | environment | _NODE_SETTINGS | own | (settings or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
