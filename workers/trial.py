@@ -112,7 +112,9 @@ class Trial:
         second_pass = self._second_pass.due(step, last)
         sampled = self._probing and (last or step % max(4, step // 50) == 0)
         trainer.recomputation.active = second_pass
-        self._meter.begin(batch, self._probing)
+        # Beside a GPU's short step, adding up the parts of the peak is worth it only now and then.
+        on_gpu = trainer.ranks.device.type == "cuda"
+        self._meter.begin(batch, self._probes_updates(last) if on_gpu else self._probing)
         scale, lr = trainer.scaler.scale, trainer.lr
 
         seconds: list[float] = []
@@ -142,9 +144,12 @@ class Trial:
         self._report({"step": step, **vars(record)})
         return fault
 
+    def _probes_updates(self, last: bool) -> bool:
+        return self._probing and (last or self.trainer.updates % UPDATE_PROBE_EVERY == 0)
+
     def _update(self, step: int, grad_norm: float, last: bool, seconds: list[float]) -> Fault | None:
         trainer = self.trainer
-        probed = self._probing and (last or trainer.updates % UPDATE_PROBE_EVERY == 0)
+        probed = self._probes_updates(last)
         if probed:
             self._ranges.record_gradients()
         before = updates.copy_weights(trainer) if probed else {}

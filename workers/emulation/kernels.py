@@ -13,13 +13,16 @@ from torch import Tensor
 from ..tensors import HALF
 from .registration import intercept, overload, replace
 
-WIDENED_OPS = """mm addmm bmm baddbmm addbmm mv addmv dot trace convolution convolution_backward
+WIDENED_OPS = """bmm baddbmm addbmm mv addmv dot trace convolution convolution_backward
     _log_softmax nll_loss_forward embedding_dense_backward avg_pool3d avg_pool3d_backward _pdist_backward
     _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward multi_margin_loss multi_margin_loss_backward
     multilabel_margin_loss_forward multilabel_margin_loss_backward""".split()  # noqa: SIM905
 CLAMPING_OPS = ("clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clamp_max_")
 RECURRENT_OPS = ("lstm.input", "lstm.data")
 _FP16_MAX = torch.finfo(torch.float16).max
+_HAS_BF16_PRODUCTS = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16")
+# In multiplications. oneDNN compiles a kernel for each shape, which a small product never repays.
+_LARGE_PRODUCT = 2**24
 
 
 def _round(result: Any, dtype: torch.dtype) -> Any:
@@ -39,6 +42,15 @@ def _widened(original: Any, *args: Any, **kwargs: Any) -> Any:
                 return original(*args, **kwargs)
             wide[index] = value.float()
     return _round(original(*wide, **kwargs), dtype)
+
+
+def _product(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A CPU's bf16 instructions also accumulate in fp32, and are faster than fp32 itself."""
+    left, right = args[-2:]
+    native = _HAS_BF16_PRODUCTS and left.dtype is torch.bfloat16 and torch._C._get_mkldnn_enabled()
+    if native and left.dim() == right.dim() == 2 and left.numel() * right.shape[1] >= _LARGE_PRODUCT:
+        return original(*args, **kwargs)
+    return _widened(original, *args, **kwargs)
 
 
 def _clamp(original: Any, tensor: Tensor, *bounds: Any) -> Tensor:
@@ -76,7 +88,7 @@ def _without_onednn(op: Any) -> Callable[..., Any]:
 
 
 def register(library: torch.library.Library) -> None:
-    kernels: dict[str, Callable[..., Any]] = {"uniform_": _uniform}
+    kernels: dict[str, Callable[..., Any]] = {"mm": _product, "addmm": _product, "uniform_": _uniform}
     kernels |= dict.fromkeys(("normal_", "exponential_"), _drawn_in_fp32)
     kernels |= dict.fromkeys(WIDENED_OPS, _widened) | dict.fromkeys(CLAMPING_OPS, _clamp)
     for name, kernel in kernels.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -41,7 +41,7 @@ class PeakMeter:
         self._counter = StorageCounter() if self.counting else None
         self._peaks = {"backward": 0, "update": 0}
         self._activations = 0
-        self._measuring = self._on_gpu or self.counting
+        self._measuring = (wanted and self._on_gpu) or self.counting
         self._state_before = self._optimizer_bytes() if self._measuring else 0
 
     @contextmanager
@@ -73,7 +73,8 @@ class PeakMeter:
         self._activations = max(self._activations, self._held() - before)
 
     def end(self, applied: bool) -> None:
-        if not self._measuring:
+        if not self._measuring:  # a GPU's allocator gives the peak of every step, though not its parts
+            self.memory = replace(self.memory, peak_bytes=max(self.memory.peak_bytes, *self._peaks.values()))
             return
         trainer, state = self._trainer, self._optimizer_bytes()
         # The first update makes the optimizer's state, which every later forward pass then carries.
@@ -93,7 +94,7 @@ class PeakMeter:
         return len(self._blocks_run) == len(self._blocks)
 
     def _held(self) -> int:
-        if self._on_gpu:
+        if self._on_gpu and self._measuring:
             return torch.cuda.memory_allocated()
         return self._counter.current if self._counter else 0
 

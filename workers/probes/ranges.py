@@ -1,7 +1,8 @@
 """How close a run comes to its format's limits: activations, gradients, attention logits and log Z."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +22,7 @@ from .readout import read_numbers
 
 FOLLOWED = 8  # modules whose peaks are kept step by step
 _SAMPLED_ROWS = 64  # queries for attention logits and rows for log Z, to keep the probes' tensors small
+_PRODUCTS = (nn.Linear, nn.modules.conv._ConvNd)
 _ARGUMENTS = {
     "scaled_dot_product_attention": ("query", "key"),
     "softmax": ("input",),
@@ -78,6 +80,7 @@ class Ranges(Observer):
         self._layers = {layer.name: layer for layer in measured.layers}
         self._pending: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
         self._logits = _Logits()
+        self._last: tuple[weakref.ref[Tensor], int, Sequence[Tensor]] | None = None
         self.compute_dtypes: set[str] = set(measured.dtypes.get("compute", ()))
 
     @contextmanager
@@ -92,13 +95,21 @@ class Ranges(Observer):
                 yield
 
     def _see(self, name: str, module: nn.Module, output: Any) -> None:
-        with torch._C.DisableTorchFunction(), off_device():
+        with torch._C.DisableTorchFunction():
             for tensor in floats_in(output):
                 dtype = dtype_name(tensor.dtype)
-                if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+                if isinstance(module, _PRODUCTS):
                     self.compute_dtypes.add(dtype)
                 if dtype in FORMATS:
-                    self._pending[name, dtype] += torch.aminmax(tensor.detach())
+                    self._pending[name, dtype] += self._extremes(tensor)
+
+    def _extremes(self, tensor: Tensor) -> Sequence[Tensor]:
+        """A module often hands on the very tensor that its last child made."""
+        version = -1 if tensor.is_inference() else tensor._version
+        if self._last is None or self._last[0]() is not tensor or self._last[1] != version:
+            with off_device():
+                self._last = (weakref.ref(tensor), version, torch.aminmax(tensor.detach()))
+        return self._last[2]
 
     def record_activations(self, step: int) -> None:
         measured, peaks = self._measured, {}
@@ -111,7 +122,7 @@ class Ranges(Observer):
         attention = read_numbers(self._logits.attention)
         log_z = None if self._logits.log_z is None else self._logits.log_z.item()
         self._pending.clear()
-        self._logits = _Logits()
+        self._logits, self._last = _Logits(), None
         for their_peaks, their_attention in self._trainer.ranks.gather((peaks, attention)):
             peaks = {key: max(value, peaks.get(key, 0.0)) for key, value in (peaks | their_peaks).items()}
             attention = attention + their_attention

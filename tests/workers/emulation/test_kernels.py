@@ -8,6 +8,7 @@ pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore
 PRODUCTS = {
     "mm": (torch.mm, (16, 300), (300, 16)),
     "addmm": (torch.addmm, (16,), (16, 300), (300, 16)),
+    "large linear": (F.linear, (256, 300), (256, 300), (256,)),
     "bmm": (torch.bmm, (2, 16, 300), (2, 300, 16)),
     "baddbmm": (torch.baddbmm, (2, 16, 16), (2, 16, 300), (2, 300, 16)),
     "mv": (torch.mv, (200, 300), (300,)),

@@ -68,6 +68,14 @@ def test_headroom_is_the_limit_over_the_largest_activation_and_names_its_module(
     assert measured.dtypes["weights"] == measured.dtypes["compute"] == ["float16"]
 
 
+def test_an_output_changed_in_place_is_measured_again(train):
+    def build():
+        return nn.Sequential(Gains([1.0, -5.0]), nn.Identity(), nn.ReLU(inplace=True))
+
+    measured = train(build, torch.ones(1, 2))
+    assert [layer(measured, name).activation_max for name in "012"] == [5, 5, 1]
+
+
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float16).min])
 def test_a_mask_is_no_activation(train, mask):
     def build():
