@@ -46,11 +46,7 @@ _recipe = WaveformRecipe(
     )
 )
 
-build = _recipe.build
-batches = _recipe.batches
-validation = _recipe.validation
-loss = _recipe.loss
-weight = _recipe.weight
-evaluate = _recipe.evaluate
-data_source = _recipe.data_source
-prepare = _recipe.prepare
+
+def __getattr__(function: str) -> Any:
+    """build(), batches() and the rest."""
+    return getattr(_recipe, function)

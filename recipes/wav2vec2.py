@@ -1,5 +1,7 @@
 """wav2vec 2.0: speech recognition with CTC, or masked contrastive pre-training."""
 
+from typing import Any
+
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, Wav2Vec2ForPreTraining
 
 from .waveform.recipe import WaveformRecipe
@@ -9,11 +11,7 @@ SIZES = {"tiny": TINY, "small": SMALL, "base": {}}
 
 _recipe = WaveformRecipe(Architecture(Wav2Vec2Config, Wav2Vec2ForCTC, Wav2Vec2ForPreTraining, SIZES))
 
-build = _recipe.build
-batches = _recipe.batches
-validation = _recipe.validation
-loss = _recipe.loss
-weight = _recipe.weight
-evaluate = _recipe.evaluate
-data_source = _recipe.data_source
-prepare = _recipe.prepare
+
+def __getattr__(function: str) -> Any:
+    """build(), batches() and the rest."""
+    return getattr(_recipe, function)
