@@ -15,7 +15,6 @@ import shutil
 import signal
 import socket
 import sys
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -138,6 +137,14 @@ def _own_children() -> list[int]:
     return found
 
 
+def _kill_those_in(folder: Path) -> None:
+    """A private Ray runs in the scratch folder. Left alone, its agents would outlive their driver by a minute."""
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            if link.readlink().is_relative_to(folder) and int(link.parent.name) != os.getpid():
+                os.kill(int(link.parent.name), signal.SIGKILL)
+
+
 def _run(request: dict[str, Any], connection: socket.socket) -> NoReturn:
     try:
         os.setpgid(0, 0)
@@ -186,7 +193,7 @@ def main(arguments: list[str]) -> NoReturn:
             server.serve(wait=None)
     except EOFError:  # the owner is gone, and can no longer tidy up
         server.kill_all()
-        time.sleep(0.5)  # for a private Ray, which lives in the same folder, to follow it
+        _kill_those_in(Path(folder).resolve())
         shutil.rmtree(folder, ignore_errors=True)
     except Exception:
         traceback.print_exc()
