@@ -88,8 +88,8 @@ ARGUMENTS = {
     "conv3d.padding": (VOLUME, VOLUME, ROW, [1, 1, 1], "valid"),
     "conv_tbc": (STACK, STACK, ROW),
     "convolution": CONVOLUTION,
-    "_convolution": (*CONVOLUTION, False, False, True, False),
-    "_convolution.deprecated": (*CONVOLUTION, False, False, True),
+    "_convolution": (*CONVOLUTION, False, False, False, False),
+    "_convolution.deprecated": (*CONVOLUTION, False, False, False),
     "scaled_dot_product_attention": (HEADS, HEADS, HEADS, floats(8, 8)),
     "layer_norm": (SQUARE, [4], ROW, ROW),
     "native_layer_norm": (SQUARE, [4], ROW, ROW, 1e-5),
@@ -140,9 +140,9 @@ NEVER_CALLED_BY_A_MODEL = """_cudnn_rnn cudnn_convolution cudnn_convolution_tran
     _native_multi_head_attention"""
 ON_A_GPU = torch.cuda.is_available()
 FP32, RAISES = torch.float32, "raises"
-# Fake tensors cannot run these, so the answers are those that an H100 gave.
+# Fake tensors cannot run these in some builds of torch, so the answers are those that an H100 gave.
 SEEN_ON_A_GPU = {
-    "gru_cell": lambda half, given: [half],
+    **dict.fromkeys(("gru_cell", "_convolution", "_convolution.deprecated"), lambda half, given: [half]),
     "grid_sampler": lambda half, given: [FP32 if FP32 in given else half],
     "pinverse": lambda half, given: [half] if given[0] is FP32 else RAISES,
 }
