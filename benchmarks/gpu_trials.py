@@ -24,22 +24,19 @@ T = TypeVar("T")
 _PLANTED_FILE = Path(__file__).parents[1] / "tests" / "gpu" / "planted.py"
 PLANTED = """Classifier LinearOverflow GuardedOverflow SilentSquare MaskConstant Fp32Constant Spectrum
     ZeroGradient LostUpdates Probabilities Recurrent Convolutional Attending""".split()  # noqa: SIM905
-WRAPS = {
+_IN_BOTH_BACKENDS = {
     "checkpoint": Wrap(checkpoint=1),
     "offload": Wrap(checkpoint=1, offload_activations=True),
-    "ddp": Wrap(shard="ddp"),
     "fsdp": Wrap(shard="fsdp"),
     "fsdp-checkpoint": Wrap(shard="fsdp", checkpoint=1),
+}
+WRAPS = _IN_BOTH_BACKENDS | {
+    "ddp": Wrap(shard="ddp"),
     "fsdp-offload": Wrap(shard="fsdp", offload_params=True),
 }
 if find_spec("fairscale"):
-    WRAPS |= {
-        "fairscale-checkpoint": Wrap("fairscale", checkpoint=1),
-        "fairscale-offload": Wrap("fairscale", checkpoint=1, offload_activations=True),
-        "fairscale-oss": Wrap("fairscale", shard="oss"),
-        "fairscale-fsdp": Wrap("fairscale", shard="fsdp"),
-        "fairscale-fsdp-checkpoint": Wrap("fairscale", shard="fsdp", checkpoint=1),
-    }
+    for _name, _wrap in (_IN_BOTH_BACKENDS | {"oss": Wrap(shard="oss")}).items():
+        WRAPS[f"fairscale-{_name}"] = replace(_wrap, backend="fairscale")
 
 
 def spec_of(recipe: str, precision: str, device: str = "cuda", steps: int = 60, **others: Any) -> Spec:

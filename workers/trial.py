@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,8 @@ class Trial:
             self._first = (batch, randomness.capture(trainer.ranks.device))
             measured.batch_size = batches.rows(batch)
         second_pass = self._second_pass.due(step, last)
+        if second_pass:  # cuDNN's RNNs reseed their dropout whenever the state is set, as a replay sets it
+            randomness.restore(randomness.capture(trainer.ranks.device))
         sampled = self._probing and (last or step % max(4, step // 50) == 0)
         trainer.recomputation.active = second_pass
         # Beside a GPU's short step, adding up the parts of the peak is worth it only now and then.
@@ -240,4 +243,4 @@ class Trial:
 
 
 def _noting(fault: Fault, note: str) -> Fault:
-    return Fault(**vars(fault) | {"message": f"{fault.message} {note}"})
+    return replace(fault, message=f"{fault.message} {note}")

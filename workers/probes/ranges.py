@@ -146,7 +146,7 @@ class Ranges(Observer):
 
     def record_gradients(self) -> None:
         gradients = {name: g for name, g in self._trainer.gradients().items() if g.numel()}
-        mine = {}
+        mine: dict[str, tuple[float, float, float]] = {}
         if gradients:
             values = list(gradients.values())
             norms = read_numbers(torch._foreach_norm(values, 2, dtype=torch.float32))
