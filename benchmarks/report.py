@@ -48,21 +48,27 @@ def enlarged(source: Store, folder: Path, size: int) -> None:
     store.save_sweep(replace(sweep, trials=trials))
 
 
-def seconds_to_open(page_file: Path, screenshot: Path | None) -> float:
-    """Until the first trial and the first memory chart are drawn; the median of three fresh pages."""
-    seconds = []
+def seconds_to_open(page_file: Path, screenshot: Path | None) -> tuple[float, float]:
+    """Until the first trial and the first memory chart are drawn: wall time, and the page's CPU time."""
+    seconds, busy = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         for _ in range(3):
             page = browser.new_page(viewport={"width": 1500, "height": 1000})
+            page.set_default_timeout(0)
+            devtools = page.context.new_cdp_session(page)
+            devtools.send("Performance.enable")
             start = time.perf_counter()
             page.goto(page_file.as_uri())
             page.wait_for_selector("#trial h2")
             page.wait_for_selector("#tradeoffs svg")
             seconds.append(time.perf_counter() - start)
-        if screenshot:
-            page.screenshot(path=screenshot, full_page=True)
-    return median(seconds)
+            metrics = devtools.send("Performance.getMetrics")["metrics"]
+            busy += [metric["value"] for metric in metrics if metric["name"] == "ProcessTime"]
+            if screenshot:
+                page.screenshot(path=screenshot, full_page=True)
+            page.close()
+    return median(seconds), median(busy)
 
 
 def main() -> int:
@@ -79,9 +85,9 @@ def main() -> int:
         page = render(results).encode()
         rendered = time.process_time()
         (page_file := Path(scratch, "report.html")).write_bytes(page)
-        opening = seconds_to_open(page_file, arguments.screenshot)
+        opening, busy = seconds_to_open(page_file, arguments.screenshot)
     print(f"{arguments.trials:,} trials: {len(page) / 1e6:.1f} MB, opens in {opening:.2f} s")
-    print(f"CPU time: {judged - start:.2f} s to read and judge, {rendered - judged:.2f} s to render")
+    print(f"CPU: {judged - start:.2f} s to judge, {rendered - judged:.2f} s to render, {busy:.2f} s to open")
     return int(arguments.trials <= AT_TRIALS and (len(page) >= MOST_BYTES or opening >= MOST_SECONDS))
 
 
