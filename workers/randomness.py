@@ -39,7 +39,8 @@ def capture(device: torch.device | None = None) -> State:
 def restore(state: State) -> None:
     name, keys, *rest = state["numpy"]
     random.setstate(state["python"])
-    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+    numpy_state: Any = (name, np.frombuffer(keys, dtype=np.uint32), *rest)
+    np.random.set_state(numpy_state)
     torch.set_rng_state(state["torch"])
     if "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"])

@@ -59,23 +59,24 @@ class Trial:
         """`until` stops before that step, leaving the trial as the step would find it."""
         trainer, measured = self.trainer, self.measured
         describe(trainer, measured)
-        if self._train.validate_every and not measured.losses:
-            self._validate(0)
         for step in count(len(measured.losses)):
             if step == until:
                 return
             batch = next(self.stream)
             last = self._is_last(step)
+            every = self._train.validate_every
             try:
+                if every and step == 0:
+                    self._validate(0)
                 measured.fault = self._step(step, batch, last)
+                if every and measured.fault is None and ((step + 1) % every == 0 or last):
+                    self._validate(step + 1)
             except Exception as error:
                 self._raised(error, step, batch)
                 return  # the other ranks may be waiting in a collective, so nothing more is shared
             if measured.fault is not None:
                 measured.status = "failed"
                 break
-            if (every := self._train.validate_every) and ((step + 1) % every == 0 or last):
-                self._validate(step + 1)
             if last:
                 break
             if self._checkpoints and (step + 1) % (self._train.checkpoint_every or 1) == 0:
@@ -226,6 +227,7 @@ class Trial:
         seconds.append(time.perf_counter() - start)
 
     def _validate(self, steps_done: int) -> None:
+        self.trainer.phase = "forward"
         results = validate(self.trainer)
         for name, value in results.items():
             self.measured.validation.setdefault(name, Series()).add(steps_done, value)

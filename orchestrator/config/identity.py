@@ -112,7 +112,7 @@ class Namer:
 
     def named(self, trial: Trial) -> Trial:
         spec, digests = trial.spec, self._sweep.digests
-        content = _changed(spec, Spec("")) | {
+        content: dict[str, Any] = _changed(spec, Spec("")) | {
             "train": _changed(spec.train, Train()),
             "wrap": _changed(spec.wrap, Wrap()),
         }
@@ -129,7 +129,9 @@ class Namer:
 def identified(sweep: Sweep, machine: Machine) -> Sweep:
     """Trials that turn out the same become one, and a twin that the grid lacks is added."""
     sweep = replace(sweep, machine=machine)
-    namer, trials, twins = Namer(sweep), {}, {}
+    namer = Namer(sweep)
+    trials: dict[str, Trial] = {}
+    twins: dict[str, Trial] = {}
     for trial in sweep.trials:
         trial = namer.named(replace(trial, spec=replace(trial.spec, device=machine.device)))
         if twin := twin_of(trial):

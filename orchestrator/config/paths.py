@@ -17,7 +17,7 @@ INPUT_KEYS = (
     "train.init_from",
 )
 # A folder, or else a name on the hub.
-WEIGHT_KEYS = ("model.pretrained", "model.tokenizer", "model.text_encoder")
+WEIGHT_KEYS = ("model.pretrained", "model.tokenizer")
 
 
 def _existing(name: str, folders: list[Path]) -> Path | None:

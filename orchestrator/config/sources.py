@@ -76,5 +76,7 @@ def _scan(path: Path, root: Path, roots: list[Path], found: Sources, strict: boo
                 _follow(name, [root] if node.level else roots, roots, found)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 200:
             found.strings.add(node.value)
-        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update")):
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
+            isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update")
+        ):
             found.sets_environment |= ast.unparse(node.value).endswith("environ")

@@ -15,6 +15,7 @@ _FSDP_KEYS = ("offload_params", "policy", "min_params", "order", "reshard_after_
 _TRAIN_FIELDS = {field.name for field in fields(Train)}
 _LABELS = ("recipe", "precision", "wrap", "world_size", "seed")
 _SHARDED_RANKS = 2
+_FINE_TUNING_LR = 2e-5  # the usual default would wreck trained weights, in fp32 too
 
 
 def trial_at(
@@ -27,7 +28,8 @@ def trial_at(
         MODULE_KEYS if mode.compute == "float32" else ()
     )
     used = {key: value for key, value in (point | located).items() if key not in idle and value is not None}
-    train = section(used, "train")
+    pretrained = used["recipe"].startswith(catalog.HUB_PREFIX) or "model.pretrained" in used
+    train = ({"lr": _FINE_TUNING_LR} if pretrained else {}) | section(used, "train")
     spec = Spec(
         recipe=used["recipe"],
         precision=used["precision"],

@@ -141,7 +141,7 @@ def _with_lr_sensitivity(results: list[Result]) -> list[Result]:
         first = result.metrics["first_loss"]
         if "train.lr" in result.trial.settings and first is not None and math.isfinite(first):
             groups[*set_up_of(result.trial, "train.lr"), result.trial.spec.seed].append(result)
-    sensitivity = {}
+    sensitivity: dict[str, float] = {}
     for group in groups.values():
         reached = [
             min(

@@ -8,6 +8,7 @@ from ..workers.records import Series
 
 _POWERS = (1, 2, 3, 4, math.inf)  # the growth laws tried: linear, polynomial and exponential
 _FEWEST_POINTS = 5
+_STRIDES, _EULER = 200, 0.5772
 _LEAST_GROWTH = 1.05
 _MOST_SCATTER = 0.12  # of the growth seen, both as logarithms
 # Early growth usually levels off, and the faster a law grows, the less far it can be trusted.
@@ -59,9 +60,22 @@ def crossing_step(series: Series, limit: float) -> int | None:
     law = next(law for law in laws if scatter(law) <= 1.05 * best)  # of equals, the slowest
     if law.slope <= 0 or scatter(law) > _MOST_SCATTER * (law.log_at(steps[-1]) - law.log_at(steps[0])):
         return None
-    step = max(law.step_of(limit), steps[-1] + 1)
+    reach = (_REACH_OF_A_LINE if law.power == 1 else _REACH_OF_A_CURVE) * steps[-1]
     return (
-        round(step)
-        if step <= (_REACH_OF_A_LINE if law.power == 1 else _REACH_OF_A_CURVE) * steps[-1]
-        else None
+        round(_first_crossing(law, scatter(law), limit, steps[-1])) if law.step_of(limit) <= reach else None
     )
+
+
+def _first_crossing(law: _Law, scatter: float, limit: float, last_step: int) -> float:
+    """Peaks scatter from batch to batch, as maxima do (Gumbel), and the first one over the limit ends the run.
+
+    This is the step by which that is as likely as not.
+    """
+    typical = max(law.step_of(limit), last_step + 1)
+    width, stride = max(scatter * math.sqrt(6) / math.pi, 1e-9), (typical - last_step) / _STRIDES
+    hazard = 0.0
+    for step in (last_step + stride * count for count in range(1, _STRIDES)):
+        hazard += stride * math.exp(min(0.0, (law.log_at(step) - math.log(limit)) / width) - _EULER)
+        if hazard > math.log(2):
+            return max(step, last_step + 1)
+    return typical

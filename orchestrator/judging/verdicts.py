@@ -70,9 +70,8 @@ def _moved(run: Measurements) -> bool:
 
 def _wrap_judgement(measured: Measurements) -> Judgement | None:
     fault = next(filter(None, (check.wrap_fault for check in measured.gradient_checks)), None)
-    return fault and Judgement(
-        "degraded", "The wrapped model does not compute what the plain one does.", fault
-    )
+    reason = "The wrapped model does not compute what the plain one does."
+    return Judgement("degraded", reason, fault) if fault else None
 
 
 def _reference(measured: Measurements) -> Judgement:
@@ -118,7 +117,11 @@ def _finished(
         )
     twin = twin if twin and twin.status == "finished" else None
     gap = curves.gap(measured, twin, replicas) if twin else None
-    if found := _stuck(spec, measured, twin, gap) or _wrap_judgement(measured) or _wrong_gradients(spec, measured):
+    if (
+        found := _stuck(spec, measured, twin, gap)
+        or _wrap_judgement(measured)
+        or _wrong_gradients(spec, measured)
+    ):
         diverged = found.verdict == "degraded" and gap is not None and curves.divergence(measured)
         if diverged and found.fault and found.fault.kind not in _WRAP_FAULTS:
             found = replace(found, verdict="broken", reason=f"{found.reason} It diverges: {diverged}.")
@@ -138,7 +141,9 @@ def _stall(check: UpdateCheck) -> Fault:
     return Fault("stalled", check.worst_module, "step", "optimizer", check.step, "", message)
 
 
-def _stuck(spec: Spec, measured: Measurements, twin: Measurements | None, gap: Gap | None) -> Judgement | None:
+def _stuck(
+    spec: Spec, measured: Measurements, twin: Measurements | None, gap: Gap | None
+) -> Judgement | None:
     if not any(measured.applied):
         if measured.skip_fault:
             return Judgement("broken", "Every step was skipped.", measured.skip_fault)
@@ -152,16 +157,18 @@ def _stuck(spec: Spec, measured: Measurements, twin: Measurements | None, gap: G
     own, theirs = _least_lost(measured), _least_lost(twin)
     if own is None:
         return None
+    wrong = _wrong_gradients(spec, measured)  # which is then the cause, and the stall its effect
+    fault = wrong.fault if wrong else _stall(own)
     if not _moved(measured):
-        return Judgement("broken", "No update moved a weight.", _stall(own))
+        return Judgement("broken", "No update moved a weight.", fault)
     baseline = theirs.lost if theirs else 0.0
     share = (own.lost - baseline) / (1 - baseline) if baseline < 1 else 0.0
     if share < _MOSTLY_LOST:
         return None
     kept_up = gap is not None and gap.progress > 5 * gap.floor and gap.value < gap.progress / 2
     if share >= _STALLED and not kept_up:
-        return Judgement("broken", f"Stuck: {own.lost:.0%} of its updates are lost to rounding.", _stall(own))
-    return Judgement("degraded", f"{own.lost:.0%} of its updates are lost to rounding.", _stall(own))
+        return Judgement("broken", f"Stuck: {own.lost:.0%} of its updates are lost to rounding.", fault)
+    return Judgement("degraded", f"{own.lost:.0%} of its updates are lost to rounding.", fault)
 
 
 def _wrong_gradients(spec: Spec, measured: Measurements) -> Judgement | None:

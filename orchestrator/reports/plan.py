@@ -20,7 +20,7 @@ def plan_json(planned: Planned, budget: int | None) -> str:
     def record(trial: Trial, predicted: Prediction) -> dict[str, Any]:
         metrics = {name: getattr(predicted.memory, name, None) for name in _PARTS}
         metrics |= {"batch_size": predicted.batch_size, "largest_batch": predicted.largest_batch}
-        untrained = {
+        untrained: dict[str, Any] = {
             "steps": 0,
             "twin": trial.twin,
             "verdict": None,

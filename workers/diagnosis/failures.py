@@ -101,6 +101,12 @@ class Failures:
         if reduced and self._replayer.run(moment, trainer.policy).error is not None:
             finding = loud_fault(self._replayer, moment, trainer.policy)
             return finding.fault if finding else plain
+        if (
+            reduced
+            and kind in ("dtype_mismatch", "unsupported_op", "overflow")
+            and not trainer.model.training
+        ):
+            return replace(plain, message=f"In validation: {plain.message}")
         if kind == "recompute_mismatch":
             module = trainer.recomputation.mismatch[0] if trainer.recomputation.mismatch else None
             return replace(plain, module=trainer.names[module] if module else site.module)

@@ -118,7 +118,8 @@ class StateWatch:
         )
 
     def local_state(self) -> LocalState:
-        now, then = read_state(self.modules, self._trainer.ranks.device), self._before
+        now = read_state(self.modules, self._trainer.ranks.device)
+        then = getattr(self, "_before", now)  # validation may fail before the first step
         if self._changing is None:
             return then
         return LocalState(then.random, now.buffers | then.buffers, now.attributes | then.attributes)

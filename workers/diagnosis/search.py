@@ -52,7 +52,12 @@ def search_fp32_modules(trial: Trial, options: dict[str, Any]) -> Remedy:
     base = trainer.policy
     key = options["key"]
     kept = list(getattr(base, key))
-    found = _Search(model, lambda names: trouble(replace(base, **{key: kept + names})), kept).run()
+
+    def trouble_with(names: list[str]) -> Finding | None:
+        change: dict[str, Any] = {key: kept + names}
+        return trouble(replace(base, **change))
+
+    found = _Search(model, trouble_with, kept).run()
     return Remedy(**{key: None if found is None else list(select(model, kept + found))})
 
 

@@ -141,7 +141,7 @@ class _Island:
             if tensor is not None and tensor.dtype in HALF
         ]
         for table, name, tensor in narrow:
-            table[name] = tensor.float()  # type: ignore[assignment]
+            table[name] = tensor.float()
         self.open.append((autocast, narrow))  # type: ignore[arg-type]
         return map_tensors(lambda t: t.float() if t.dtype in HALF else t, (args, kwargs))
 

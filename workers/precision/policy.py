@@ -71,14 +71,14 @@ class Policy:
         if self.device.type != "cuda":
             yield
             return
-        flags = (torch.backends.cuda.matmul, torch.backends.cudnn)
+        flags: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
         before = [flag.allow_tf32 for flag in flags]
         for flag in flags:
-            flag.allow_tf32 = self.mode.tf32  # type: ignore[union-attr]
+            flag.allow_tf32 = self.mode.tf32
         if any(flag.allow_tf32 != self.mode.tf32 for flag in flags):
             raise CannotRun("TF32 cannot be switched here. Is TORCH_ALLOW_TF32_CUBLAS_OVERRIDE set?")
         try:
             yield
         finally:
             for flag, value in zip(flags, before, strict=True):
-                flag.allow_tf32 = value  # type: ignore[union-attr]
+                flag.allow_tf32 = value
