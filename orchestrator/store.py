@@ -35,7 +35,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.unsaved: dict[Path, str] = {}  # files that could not be written, and why
-        self._cache: dict[Path, Measurements | None] = {}
+        self._cache: dict[tuple[str, int], Measurements | None] = {}
 
     def require_usable(self) -> None:
         """A new or empty folder, or one of ours."""
@@ -98,15 +98,15 @@ class Store:
         """None where the trial has not finished, or its file is damaged."""
         if trial_id is None:
             return None
-        path = self.path(trial_id, replica)
-        if path not in self._cache:
+        key = (trial_id, replica)
+        if key not in self._cache:
             try:
-                stored = self._read(path)
+                stored = self._read(self.path(*key))
                 whole = stored["id"] == trial_id and "status" in stored["measured"]
-                self._cache[path] = serial.parse(Measurements, stored["measured"]) if whole else None
+                self._cache[key] = serial.parse(Measurements, stored["measured"]) if whole else None
             except (OSError, *_DAMAGED):
-                self._cache[path] = None
-        return self._cache[path]
+                self._cache[key] = None
+        return self._cache[key]
 
     def replicas(self, trial_id: str | None) -> list[Measurements]:
         found: list[Measurements] = []
@@ -116,7 +116,7 @@ class Store:
 
     def save(self, trial: Trial, measured: Measurements) -> None:
         path = self.path(trial.id, trial.spec.replica)
-        self._cache[path] = measured
+        self._cache[trial.id, trial.spec.replica] = measured
         labels = {"id": trial.id, "recipe": trial.recipe, "wrap": trial.wrap, "settings": trial.settings}
         self._write(path, labels | {"spec": trial.spec, "measured": measured})
 

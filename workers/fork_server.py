@@ -138,7 +138,7 @@ def _own_children() -> list[int]:
 
 
 def _kill_those_in(folder: Path) -> None:
-    """A private Ray runs in the scratch folder. Left alone, its agents would outlive their driver by a minute."""
+    """A private Ray runs in the scratch folder. Its agents would outlive their driver by a minute."""
     for link in Path("/proc").glob("[0-9]*/cwd"):
         with suppress(OSError):
             if link.readlink().is_relative_to(folder) and int(link.parent.name) != os.getpid():

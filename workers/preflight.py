@@ -21,7 +21,7 @@ from .wrapping.skeleton import build_skeleton
 
 
 def inspect_recipe(job: Job, report: Callable[[dict[str, Any]], None]) -> Inspection:
-    """`options["specs"]` are all the trials of this model and data, and `options["keys"]` what the user set."""
+    """`options["specs"]` are the trials of this model and data, and `options["keys"]` what the user set."""
     specs = [serial.parse(Spec, spec) for spec in job.options["specs"]]
     recipe = assembly.load_recipe(job.spec)
     report({"imported": True})

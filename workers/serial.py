@@ -5,7 +5,7 @@ import json
 import math
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
@@ -37,14 +37,27 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is types.UnionType:
         present = _parser(arguments[0])
-        return lambda data: None if data is None else present(data)
+        return present if present is _as_it_is else lambda data: None if data is None else present(data)
     if origin is list:
         item = _parser(arguments[0])
-        return lambda data: list(map(item, data))
+        return list if item is _as_it_is else lambda data: list(map(item, data))
     if origin is dict:
         item = _parser(arguments[1])
         return lambda data: {key: item(value) for key, value in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _parser(hint) for name, hint in get_type_hints(kind).items()}
-        return lambda data: kind(**{name: fields[name](value) for name, value in data.items()})
-    return float if kind is float else lambda data: data
+        return partial(_record, kind, fields)
+    return float if kind is float else _as_it_is
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
+
+
+def _record(kind: type, fields: dict[str, Callable[[Any], Any]], data: dict[str, Any]) -> Any:
+    values = {name: fields[name](value) for name, value in data.items()}
+    if len(values) < len(fields):
+        return kind(**values)
+    record: Any = object.__new__(kind)  # a frozen dataclass's own __init__ takes several times as long
+    vars(record).update(values)
+    return record

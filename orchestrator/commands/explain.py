@@ -16,9 +16,8 @@ def run(arguments: Namespace) -> int:
         return 0
     chosen = [result for result in results.finished if result.verdict != "stable" or result.warnings]
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in results.counts.items())
-    print(
-        f"{len(results.finished):,} of {len(results.sweep.trials):,} trials finished{counts and ': '}{counts}."
-    )
+    finished = f"{len(results.finished):,} of {len(results.sweep.trials):,} trials finished"
+    print(f"{finished}: {counts}." if counts else f"{finished}.")
     if not chosen:  # nothing went wrong, so the margins are what there is to say
         chosen = results.finished if len(results.finished) <= _FEW else list(results.recommended.values())
     if chosen:

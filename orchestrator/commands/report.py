@@ -1,5 +1,6 @@
 """`orchestrate report`: a sweep folder's results, judged afresh."""
 
+import gc
 import sys
 from argparse import Namespace
 from importlib import import_module
@@ -16,6 +17,7 @@ _FORMATS = {
 
 
 def run(arguments: Namespace) -> int:
+    gc.disable()  # a large folder makes millions of objects and no cycles
     module, function = _FORMATS[arguments.format]
     text = getattr(import_module(f"..reports.{module}", __package__), function)(
         Results(Store(arguments.folder))

@@ -42,9 +42,8 @@ def run_and_print(sweep: Sweep, out: Path | None, address: str | None) -> Result
             results = run_sweep(sweep, store, pool)
     except KeyboardInterrupt:
         if store.earlier_sweep():
-            say(
-                f"Finished trials are kept. To resume, repeat the command with {wording.command_line(['--out', str(store.folder)])}"
-            )
+            out_again = wording.command_line(["--out", str(store.folder)])
+            say(f"Finished trials are kept. To resume, repeat the command with {out_again}")
         raise
     print(as_table(results))
     return results

@@ -147,7 +147,7 @@ def _why_not(search: Search) -> str:
     assert baseline
     fault = baseline.judgement.fault
     if baseline.verdict not in ("broken", "degraded"):
-        return f"With the recipe, data and machine as they are now, it is {baseline.verdict}. Run the sweep again."
+        return f"With today's recipe, data and machine it is {baseline.verdict}. Run the sweep again."
     if fault and fault.kind in remedies.BEYOND_PRECISION:
         return remedies.BEYOND_PRECISION[fault.kind]
     return (

@@ -46,9 +46,7 @@ def apply_plan(model: Model, plan: str | os.PathLike[str] | Mapping[str, Any]) -
     held = next((dtype for dtype, _ in sizes.most_common() if dtype in HALF), None)
     weights = held or getattr(torch, mode.weights)
     if in_ddp and held is None and weights in HALF:
-        raise ValueError(
-            f"DDP has fixed the weights' dtype. For {content['precision']}, cast the model or apply the plan first."
-        )
+        raise ValueError(f"For {content['precision']}, cast the model or apply the plan before DDP wraps it.")
     chosen = islands.islands_of(inner, wide, weights)
     if held is None:  # weights that are 16-bit already stay so, and are widened for each call
         islands.cast_weights(inner, weights, chosen)

@@ -30,7 +30,7 @@ BEYOND_PRECISION = {
     "again. Make it draw from torch's global generator and keep no state, or leave it out of blocks().",
     "shard_mismatch": "No change of precision helps, as the ranks compute different models. Make that module "
     "act alike on every rank, or choose another wrap.",
-    "out_of_memory": "The trial needs less memory, not more precision. `orchestrate plan` shows what would fit.",
+    "out_of_memory": "It needs less memory, not more precision. `orchestrate plan` shows what would fit.",
 }
 
 

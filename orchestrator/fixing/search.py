@@ -1,4 +1,4 @@
-"""The search for one trial's fix. It only asks for work, by yielding it, so that several can share a cluster."""
+"""The search for one trial's fix. It yields the work it needs, so that several can share a cluster."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ class Search:
         return (yield from self._pruned(cure)) if cure else self._unverified
 
     def _improve(self, changes: Changes, failed: Result) -> Asking[Cure | None]:
-        # An eps that is still too small wrecks the weights, and the overflow that follows is no module's fault.
+        # An eps that is still too small wrecks the weights; the overflow that follows is no module's fault.
         if "train.eps" in changes and failed.judgement.fault and any(failed.measured.applied):
             for eps in remedies.larger_eps(failed)[:1]:
                 if cure := (yield from self._try(changes | eps, None)):
@@ -145,7 +145,7 @@ class Search:
         return gap is not None and gap.value > _EPS_SLACK * gap.floor
 
     def _pruned(self, cure: Cure) -> Asking[Cure]:
-        """The replay of one step keeps its own modules minimal. What an earlier step needed is tried without."""
+        """A replay keeps its own step's modules minimal. What an earlier step needed is tried without."""
         for key, name in sorted(self._doubtful, key=str):
             if key not in cure.changes or key in ("precision", "wrap.reduce_dtype"):
                 continue

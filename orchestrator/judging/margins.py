@@ -25,16 +25,16 @@ def _ahead(measured: Measurements, judgement: Judgement, metrics: Metrics) -> It
         yield f"{metrics['headroom_module'] or 'The output'} is within {room:.2f}x of its format's limit."
     if step := metrics["overflow_step"]:
         module = metrics["overflow_module"] or "The output"
-        yield f"{module} grows steadily, and at this rate overflows at about step {step:,} (predicted)."
+        yield f"{module} grows steadily, and so overflows at about step {step:,} (predicted)."
     if (logit := metrics["attention_logit"]) and logit > _LOGIT_HARM:
-        yield f"Attention logits reach {logit:,.0f}. Published runs got worse near 1e3 and diverged above 1e4."
+        yield f"Attention logits reach {logit:,.0f}. Published runs suffered near 1e3 and diverged at 1e4."
     elif step := trends.crossing_step(measured.attention_logits, _LOGIT_DIVERGENCE):
         yield f"Attention logits grow steadily, and pass 1e4 at about step {step:,} (predicted)."
     log_z = measured.output_log_z.values
     if log_z and abs(log_z[-1]) > abs(log_z[0]) + _LOG_Z_DRIFT:
         yield f"The output's log Z drifted from {log_z[0]:.3g} to {log_z[-1]:.3g}. A z-loss would hold it."
     if (ratio := metrics["gradient_rms_over_eps"]) and ratio < 1:
-        yield f"Most modules' gradient RMS is below Adam's eps of {measured.adam_eps:g}, which damps their updates."
+        yield f"Most modules' gradient RMS is below Adam's eps ({measured.adam_eps:g}), which damps updates."
     if (scale := metrics["loss_scale"]) and scale < 1:
         yield f"The loss scale fell to {scale:.2g}, so small gradients are being lost."
     if (spikes := metrics["spike_score"]) and spikes > _SPIKY:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from ..workers.precision.modes import FORMATS, MODES
-from ..workers.records import Layer, Measurements
+from ..workers.records import Fault, Layer, Measurements
 from ..workers.spec import Spec
 from . import curves, trends
 from .curves import Gap
@@ -24,6 +24,7 @@ def summarise(spec: Spec, measured: Measurements, gap: Gap | None) -> Metrics:
         **_losses(measured, gap),
         **_gradients(spec, measured),
         **_margins(measured),
+        **_overflowed(measured.fault),
         "batch_size": measured.batch_size,
         "trained_parameters": measured.trained_parameters,
         "frozen_parameters": measured.frozen_parameters,
@@ -73,6 +74,12 @@ def _gradients(spec: Spec, measured: Measurements) -> Metrics:
 
 def headroom(layer: Layer) -> float:
     return FORMATS[layer.dtype].largest / layer.activation_max if layer.activation_max else math.inf
+
+
+def _overflowed(fault: Fault | None) -> Metrics:
+    """The probes see only finite values, and so not the activation that left no room at all."""
+    in_forward = fault is not None and (fault.kind, fault.phase) == ("overflow", "forward")
+    return {"headroom": 0.0, "headroom_module": fault.module} if fault and in_forward else {}
 
 
 def _margins(measured: Measurements) -> Metrics:

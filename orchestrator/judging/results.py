@@ -131,7 +131,10 @@ def _cheapest(results: list[Result]) -> Result:
     if not results[0].emulated:
         least = min(map(_gpu_seconds, results))
         results = [result for result in results if _gpu_seconds(result) <= _SAME_SPEED * least]
-    return min(results, key=lambda result: (_peak(result), result.trial.spec.world_size))
+    return min(
+        results,
+        key=lambda result: (_peak(result), result.trial.spec.world_size, result.metrics["final_loss"]),
+    )
 
 
 def _with_lr_sensitivity(results: list[Result]) -> list[Result]:

@@ -35,6 +35,8 @@ def _straightened(value: float, power: float) -> float:
 
 def crossing_step(series: Series, limit: float) -> int | None:
     """None unless the growth is steady, and crosses the limit near enough for the fit to be trusted."""
+    if _far_from(series, limit):
+        return None
     points = [
         (step, value) for step, value in zip(series.steps, series.values, strict=True) if 0 < value < limit
     ]
@@ -67,7 +69,7 @@ def crossing_step(series: Series, limit: float) -> int | None:
 
 
 def _first_crossing(law: _Law, scatter: float, limit: float, last_step: int) -> float:
-    """Peaks scatter from batch to batch, as maxima do (Gumbel), and the first one over the limit ends the run.
+    """Peaks scatter from batch to batch, as maxima do (Gumbel), and the first over the limit ends the run.
 
     This is the step by which that is as likely as not.
     """
@@ -79,3 +81,13 @@ def _first_crossing(law: _Law, scatter: float, limit: float, last_step: int) -> 
         if hazard > math.log(2):
             return max(step, last_step + 1)
     return typical
+
+
+def _far_from(series: Series, limit: float) -> bool:
+    """Spares most series the fits: within reach, neither a line nor an exponential as steep gets there."""
+    later = series.values[len(series.values) // 3 :]
+    if len(series.values) < _FEWEST_POINTS or min(later) <= 0:
+        return len(series.values) < _FEWEST_POINTS
+    low, high = min(later), max(later)
+    by_a_curve = math.log(high) + 2 * _REACH_OF_A_CURVE * math.log(high / low)
+    return high + 2 * _REACH_OF_A_LINE * (high - low) < limit and by_a_curve < math.log(limit)

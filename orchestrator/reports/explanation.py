@@ -6,7 +6,6 @@ from ..judging import metrics
 from ..judging.results import Result, Results
 from ..judging.verdicts import FAILURES
 from ..sweep import Fix
-from ..workers.precision.modes import FORMATS
 from ..workers.records import Fault
 from . import wording
 from .table import paragraph
@@ -61,7 +60,7 @@ def _margins(result: Result) -> Iterator[str]:
             f"{x.name or 'the output'} {metrics.headroom(x):,.1f}x"
             for x in sorted(layers, key=metrics.headroom)
         ]
-        yield f"Least headroom below fp16's {FORMATS['float16'].largest:,.0f}: {', '.join(rooms[:_TIGHTEST])}."
+        yield f"Least headroom in fp16: {', '.join(rooms[:_TIGHTEST])}."
     if figures["attention_logit"] is not None:
         yield f"Attention logits reached {figures['attention_logit']:,.1f}."
     if figures["output_log_z"] is not None:

@@ -63,5 +63,6 @@ def plan_table(planned: Planned, budget: int | None) -> str:
     note = "These are tensors alone, for the longest batch; activ. is what the forward pass keeps."
     if budget:
         usable = wording.size(usable_bytes(budget))
-        note += f" Of {wording.size(budget)}, {usable} count as usable: the rest is a margin for the allocator, CUDA and NCCL."
+        note += f" Of {wording.size(budget)}, {usable} count as usable:"
+        note += " the rest is a margin for the allocator, CUDA and NCCL."
     return "\n".join([*lines, "", paragraph(note)])

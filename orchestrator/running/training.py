@@ -1,4 +1,4 @@
-"""Trains trials until each has its verdict: with its twin, and with noise runs where the gap calls for them."""
+"""Trains trials until each has its verdict: with its twin, and with noise runs where a gap needs them."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -110,7 +110,7 @@ class Failures:
         if kind == "recompute_mismatch":
             module = trainer.recomputation.mismatch[0] if trainer.recomputation.mismatch else None
             return replace(plain, module=trainer.names[module] if module else site.module)
-        # What neither replay repeats may be chance, as a lost file is. Only torch's own complaint is the wrap's.
+        # What neither replay repeats may be chance, like a lost file. Only torch's complaint is the wrap's.
         if wrapped and isinstance(error, RuntimeError | AssertionError) and exceptions.raised_by_torch(error):
             wrap_kind = "recompute_mismatch" if trainer.spec.wrap.shard == "none" else "shard_mismatch"
             return replace(

@@ -148,8 +148,8 @@ def _wrong_value(
             continue
         if torch.equal(exact, exact.round()) and exact.unique().numel() > earlier.values.unique().numel():
             message = (
-                f"{earlier.site.op} rounded {exact.unique().numel():,} whole numbers up to {amount(peak(exact))} "
-                f"together into {earlier.values.unique().numel():,}.{consequence}"
+                f"{earlier.site.op} rounded {exact.unique().numel():,} whole numbers "
+                f"up to {amount(peak(exact))} together into {earlier.values.unique().numel():,}.{consequence}"
             )
             return _finding("drift", earlier.site, message, moment, trace)
     message = f"Rounding changed the result: {call.site.op} differs from fp32 by {error:.0%}."

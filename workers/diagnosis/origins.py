@@ -108,10 +108,8 @@ class OriginTracker(TorchDispatchMode):
         if exact is not None and exact.shape == output.shape and _bad(exact) < _bad(output):
             limit = FORMATS.get(dtype_name(output.dtype), FORMATS["float32"])
             reached = peak(exact)
-            if reached > limit.largest:
-                message = f"reached {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
-            else:
-                message = f"overflowed on the way to {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
+            how = "reached" if reached > limit.largest else "overflowed on the way to"
+            message = f"{how} {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
             return self._note(self.origins, name, "overflow", message)
         given_nan = any(t.isnan().any() for t in given) or any(map(math.isnan, constants))
         given_inf = any(t.isinf().any() for t in given) or any(map(math.isinf, constants))

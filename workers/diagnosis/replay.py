@@ -69,7 +69,7 @@ class Replayer:
     def run(
         self, moment: Moment, policy: Policy, observer: Observer | None = None, split: bool = True
     ) -> Outcome:
-        """Each rank's micro-batches in turn, with that rank's random state; or else the batch in one piece."""
+        """Each rank's micro-batches in turn, with that rank's random state; or else the batch whole."""
         outcome, model, observer = Outcome(), self.model, observer or Observer()
         scale = moment.loss_scale if policy.mode.scale_loss else 1.0
         with randomness.preserved(policy.device), policy.matmul_precision(), ExitStack() as undo:
@@ -139,7 +139,7 @@ class Replayer:
                 outcome.drew_random_numbers = not randomness.same(after.random, state.random)
 
     def _widened(self, state: LocalState, policy: Policy) -> LocalState:
-        """A constant buffer gets back the digits that the cast to 16 bits took, such as a table of positions."""
+        """A constant buffer, such as a table of positions, gets back the digits that the cast took."""
         buffers = {}
         for key, value in state.buffers.items():
             built = self._built_buffers.get(key)

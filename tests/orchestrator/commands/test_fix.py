@@ -18,7 +18,8 @@ class Loud(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.always, self.innocent, self.rarely, self.head = Loud(False), nn.Linear(8, 8), Loud(True), nn.Linear(8, 1)
+        self.always, self.innocent = Loud(False), nn.Linear(8, 8)
+        self.rarely, self.head = Loud(True), nn.Linear(8, 1)
 
     def forward(self, x, marked):
         return self.head(self.rarely(self.innocent(self.always(x, marked)), marked))

@@ -33,3 +33,15 @@ def test_lr_sensitivity_counts_a_diverged_run_as_its_first_loss(made_up):
     made_up.add("fp32", losses=[5, math.nan], train_lr=1.0)
     for result in made_up.results().finished:
         assert result.metrics["lr_sensitivity"] == pytest.approx((2 + 1 + 5 + 5) / 4 - 1)
+
+
+def test_of_equally_cheap_set_ups_the_one_with_the_lower_loss_is_recommended(made_up):
+    made_up.add("fp32", losses=[5, 4, 3, 3], train_lr=0.001)
+    better = made_up.add("fp32", losses=[5, 3, 1, 1], train_lr=0.01)
+    assert made_up.results().recommended["m"].trial == better
+
+
+def test_a_trial_that_overflowed_has_no_headroom(made_up):
+    made_up.add("fp16-mixed", losses=[math.nan])
+    metrics = made_up.results().finished[0].metrics
+    assert (metrics["headroom"], metrics["headroom_module"]) == (0, "block.wo")

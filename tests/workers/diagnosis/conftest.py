@@ -25,5 +25,5 @@ def _judged(spec):
 
 @pytest.fixture
 def train_and_judge():
-    """Trains a spec of one rank, and its twin, in this process. Returns the judgement and the measurements."""
+    """Trains a spec of one rank, and its twin, in this process. Returns judgement and measurements."""
     return _judged
