@@ -66,7 +66,9 @@ class OriginTracker(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
-        if func.is_view or "empty" in name or name in ("resize_", "set_"):
+        # A sharded tensor works out its shapes under a fake mode, where there are no values to look at.
+        only_shapes = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        if only_shapes or func.is_view or "empty" in name or name in ("resize_", "set_"):
             return func(*args, **kwargs)
         read = floats_in((args[1:] if name in _OVERWRITING else args, {**kwargs, "out": None}))
         tainted = [(origin, tensor) for tensor in read if (origin := self.origin_of(tensor))]
