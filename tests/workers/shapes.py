@@ -133,12 +133,13 @@ class Sparse(Plain):
 
 
 class Tied(Momentum):
-    """A tied head, a layer that two blocks share, and frozen weights in a block and in the root."""
+    """A tied head, a layer and a weight that two blocks share, and frozen weights in a block and in the root."""
 
     def build(self):
         model = Stack(Block() for _ in range(4))
         model.head.weight = model.embed.weight
         model.layers[1].up = model.layers[2].up
+        model.layers[0].down.weight = model.layers[1].down.weight
         model.layers[3].requires_grad_(False)
         model.head.bias.requires_grad_(False)
         model.unused = nn.Linear(3, 3)

@@ -197,6 +197,9 @@ class FairscaleFullySharded(ShardedInUnits):
         direct = _Direct(module)
         if not name:  # the root must find the other units among its modules
             direct.units = nn.ModuleList(self._units.values())
+        left = self.shared if name else set()
+        for parameter in left:  # a unit takes each parameter that lacks this mark
+            vars(parameter)["_is_sharded"] = False
         unit = self._units[name] = _Unit(
             direct,
             own,
@@ -207,6 +210,9 @@ class FairscaleFullySharded(ShardedInUnits):
             compute_device=self.ranks.device,
             bucket_cap_mb=min(_BUCKET_MEGABYTES, self._megabytes),
         )
+        for parameter in left:
+            del vars(parameter)["_is_sharded"]
+        unit.reduced_last.update(self.shared if self.layout.checkpointed else ())
         unit.reached = lambda parameter: _require_same_order(self, self._names.get(parameter, _END))
         for block in set(self.layout.checkpointed) - set(self.layout.units):
             unit.reduced_last.update(self.model.get_submodule(block).parameters())

@@ -36,8 +36,6 @@ class FullySharded(ShardedInUnits):
             "mesh": init_device_mesh(ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
             # No param_dtype: a precision mode must mean the same with and without sharding.
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False),
-            # FSDP2 cannot shard a scalar, such as CLIP's temperature, so after_backward averages those.
-            "ignored_params": {parameter for parameter in self.model.parameters() if not parameter.dim()},
         }
         if wrap.offload_params:
             self._options["offload_policy"] = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
@@ -56,8 +54,10 @@ class FullySharded(ShardedInUnits):
         mine = set(own)
         source = module if name else self.model
         names = [key for key, parameter in source.named_parameters(name) if parameter in mine]
+        # FSDP2 cannot shard a scalar, such as CLIP's temperature, so after_backward averages those.
+        ignored = {p for p in module.parameters() if p not in mine or not p.dim()}
         unit = self._units[name] = fully_shard(
-            module, reshard_after_forward=self._reshards(name), **self._options
+            module, reshard_after_forward=self._reshards(name), ignored_params=ignored, **self._options
         )
         if hasattr(unit, "set_reduce_scatter_unused_params"):  # ranks may use different experts
             unit.set_reduce_scatter_unused_params(True, recurse=False)

@@ -1,7 +1,8 @@
 """Which modules are checkpointed and which become FSDP units. Decides only; wraps nothing."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -19,6 +20,7 @@ class Layout:
     checkpointed: list[str]
     units: list[str]  # innermost first; the root, always a unit under FSDP, is left out
     warnings: list[str]
+    shared: list[str] = field(default_factory=list)  # parameters that a unit leaves to the root
 
     def nests_backward(self, wrap: Wrap) -> bool:
         """fairscale's checkpoint runs its own backward, so no hook can tell when a gradient is complete."""
@@ -46,7 +48,17 @@ def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
         wanted = [name for name in found if name in checkpointed or size(name) >= least]
         wanted += [name for name in _stacks(model, found) if size(name) >= least]
     entangled = _entangled(model)
-    units = [name for name in dict.fromkeys(wanted) if name and size(name) and name not in entangled]
+
+    def can_be_unit(name: str) -> bool:
+        """A block can leave what it shares to the root, if that is in a submodule and is not all it has."""
+        if name not in entangled:
+            return bool(name and size(name))
+        module, shared = model.get_submodule(name), entangled[name]
+        direct = shared.intersection(module.parameters(recurse=False))
+        return name in found and not direct and any(p not in shared for p in module.parameters())
+
+    units = list(filter(can_be_unit, dict.fromkeys(wanted)))
+    left = {parameter for name in units for parameter in entangled.get(name, ())}
     units += [name for name in _other_dtypes(model, entangled) if name not in units]
     warnings = idle_keys(wrap)
     if wrap.policy != "root" and not set(units) & set(found):
@@ -56,7 +68,8 @@ def lay_out(model: nn.Module, blocks: list[nn.Module], wrap: Wrap) -> Layout:
             else f"none has wrap.min_params={wrap.min_params:,} parameters"
         )
         warnings.append(f"wrap.policy={wrap.policy} matches no block: {why if found else _NO_BLOCKS}.")
-    return Layout(found, checkpointed, sorted(units, key=lambda name: -name.count(".")), warnings)
+    shared = [name for name, parameter in model.named_parameters() if parameter in left]
+    return Layout(found, checkpointed, sorted(units, key=lambda name: -name.count(".")), warnings, shared)
 
 
 def _stacks(model: nn.Module, blocks: list[str]) -> list[str]:
@@ -70,19 +83,19 @@ def _stacks(model: nn.Module, blocks: list[str]) -> list[str]:
     return [name for name in dict.fromkeys(stacks) if name] if len(set(stacks)) > 1 else []
 
 
-def _entangled(model: nn.Module) -> set[str]:
-    """A tied or shared parameter must stay in one unit, so a module that holds half a tie cannot be one."""
+def _entangled(model: nn.Module) -> dict[str, set[nn.Parameter]]:
+    """The modules that hold half a tie, each with its tied parameters, which must stay in one unit."""
     owners = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners[parameter].append(name.rpartition(".")[0])
-    return {
-        name
+    halves = {
+        name: {p for p in module.parameters() if not all(contains(name, owner) for owner in owners[p])}
         for name, module in model.named_modules()
-        if not all(contains(name, owner) for parameter in module.parameters() for owner in owners[parameter])
     }
+    return {name: tied for name, tied in halves.items() if tied}
 
 
-def _other_dtypes(model: nn.Module, entangled: set[str]) -> list[str]:
+def _other_dtypes(model: nn.Module, entangled: Container[str]) -> list[str]:
     """A unit holds one dtype, so fp32 modules among 16-bit weights become units of their own."""
     if len({parameter.dtype for parameter in model.parameters()}) == 1:
         return []
@@ -114,4 +127,5 @@ def draw(model: nn.Module, layout: Layout, wrap: Wrap) -> list[str]:
         count = sum(parameter.numel() for parameter in module.parameters())
         label = f"[{' > '.join(wrappers)}] " if wrappers else ""
         lines.append(f"{'  ' * depth}{name or type(model).__name__} {label}{count:,} parameters")
+    lines += [f"{name} is shared, so it stays in the root's unit." for name in layout.shared]
     return lines + layout.warnings

@@ -32,16 +32,23 @@ class ShardedInUnits(Unsharded):
         self.running: list[str] = []
         self._all_gathered = False
         self._watch, self._watching = _WeightWatch(self), True
+        self.shared = {self.parameters[name] for name in self.layout.shared}
+        root = Pass(self.model)
+        # FSDP2 does not look inside another unit, so the root also holds the modules with shared weights.
+        root.sharing = nn.ModuleList(
+            module for module in self.model.modules() if self.shared.intersection(module.parameters(False))
+        )
         done: set[Tensor] = set()
         # Inner units first, or the root's unit takes all their parameters.
         for name in [*self.layout.units, ""]:
-            module = self.model.get_submodule(name) if name else Pass(self.model)
-            own = [parameter for parameter in module.parameters() if parameter not in done]
+            module = self.model.get_submodule(name) if name else root
+            left = self.shared if name else set()
+            own = [p for p in module.parameters() if p not in done and p not in left]
             self._receive(own)
             call = self.shard(name, module, own)
-            done.update(module.parameters())
+            done.update(set(module.parameters()) - left)
             module._call_impl = partial(self._enter, name, call)  # type: ignore[method-assign]
-        self.root = module
+        self.root = root
         self.parameters = dict(self.model.named_parameters())
 
     def shard(self, name: str, module: nn.Module, own: list[nn.Parameter]) -> Callable[..., Any]:

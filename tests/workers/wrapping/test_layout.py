@@ -43,6 +43,13 @@ def test_units_follow_the_policy_and_never_split_a_tie(keys, shared, units):
     assert lay_out(*translator(shared), Wrap(**{"shard": "fsdp"} | keys)).units == units
 
 
+def test_blocks_that_share_a_layer_are_units_and_leave_it_to_the_root():
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.ModuleList(nn.Sequential(nn.Linear(2, 2), shared) for _ in range(2))
+    layout = lay_out(model, list(model), Wrap(shard="fsdp"))
+    assert (layout.units, layout.shared) == (["0", "1"], ["0.1.weight"])
+
+
 def test_offloading_activations_implies_checkpointing():
     assert lay_out(*translator(True), Wrap(offload_activations=True)).checkpointed == BLOCKS
 
