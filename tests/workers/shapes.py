@@ -133,7 +133,7 @@ class Sparse(Plain):
 
 
 class Tied(Momentum):
-    """A tied head, a layer and a weight that two blocks share, and frozen weights in a block and in the root."""
+    """A tied head, a shared layer and a shared weight, and frozen weights in a block and in the root."""
 
     def build(self):
         model = Stack(Block() for _ in range(4))
@@ -200,6 +200,13 @@ class MovingAverage(Momentum):
     def loss(self, model, batch):
         model.teacher.data.lerp_(model.embed.weight.data, 0.5)
         return super().loss(model, batch) + F.mse_loss(model.embed.weight, model.teacher)
+
+
+class TwoPasses(Momentum):
+    """It reads its own guesses, as scheduled sampling does."""
+
+    def loss(self, model, batch):
+        return super().loss(model, (model(batch[0]).argmax(-1), batch[1]))
 
 
 class LayerDrop(Momentum):

@@ -105,6 +105,9 @@ class ShardedInUnits(Unsharded):
             return call(*args, **kwargs)
         finally:
             self.running.pop()
+            # A second call would reuse this call's 16-bit weights, whose gradient then arrives after the
+            # unit has reduced. And the cache would hold the whole model.
+            torch.clear_autocast_cache()
 
     def _meet(self, place: str) -> None:
         if self._all_gathered or (self._training and not self.checks_order):

@@ -135,6 +135,12 @@ def test_gradients_are_rounded_to_the_reduce_dtype(preset, dtype, make_spec, sha
     assert rounding / 20 < trains_alike(spec, tolerance=2e-3).gradient_checks[0].wrap_error < 2 * rounding
 
 
+@pytest.mark.parametrize("preset", ["fsdp", "fairscale-fsdp"])
+def test_a_block_called_twice_under_autocast_keeps_its_gradients(preset, make_spec, shape, trains_alike):
+    measured = trains_alike(make_spec(shape("TwoPasses"), "bf16-mixed", preset), tolerance=0.01)
+    assert measured.gradient_checks[0].wrap_error < 2**-8
+
+
 def test_compiled_blocks_train_alike_under_fsdp_and_checkpointing(make_spec, shape, trains_alike):
     trains_alike(
         make_spec(shape("Momentum"), "fp32", "fsdp-checkpoint", world_size=1, train={"compile": True})
