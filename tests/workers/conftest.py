@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
+import yaml
 
 from orchestrator.recipes.catalog import BUILT_IN
 from orchestrator.workers import serial
@@ -29,18 +30,8 @@ PRELOADED = [
     *(f"orchestrator.recipes.{name}" for name in BUILT_IN),
 ]
 PRESETS = {
-    "none": Wrap(),
-    "checkpoint": Wrap(checkpoint=1),
-    "offload": Wrap(checkpoint=1, offload_activations=True),
-    "ddp": Wrap(shard="ddp"),
-    "fsdp": Wrap(shard="fsdp"),
-    "fsdp-checkpoint": Wrap(shard="fsdp", checkpoint=1),
-    "fsdp-offload": Wrap(shard="fsdp", offload_params=True),
-    "fairscale-checkpoint": Wrap(backend="fairscale", checkpoint=1),
-    "fairscale-offload": Wrap(backend="fairscale", checkpoint=1, offload_activations=True),
-    "fairscale-oss": Wrap(backend="fairscale", shard="oss"),
-    "fairscale-fsdp": Wrap(backend="fairscale", shard="fsdp"),
-    "fairscale-fsdp-checkpoint": Wrap(backend="fairscale", shard="fsdp", checkpoint=1),
+    file.stem: Wrap(**yaml.safe_load(file.read_text()))
+    for file in (Path(__file__).parents[2] / "conf" / "wrap").glob("*.yaml")
 }
 
 
