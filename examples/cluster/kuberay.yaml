@@ -4,7 +4,7 @@
 #   kubectl apply -f kuberay.yaml
 #   kubectl port-forward service/sweeps-head-svc 8265 &
 #   export RAY_AUTH_TOKEN="$(kubectl get secret ray-token -o jsonpath='{.data.auth_token}' | base64 -d)"
-#   orchestrate submit sweep.yaml --address http://127.0.0.1:8265 --out sweeps/first
+#   orchestrate submit sweep.yaml device=cuda --address http://127.0.0.1:8265 --out sweeps/first
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -13,7 +13,7 @@ spec:
   rayVersion: "2.61.0"
   enableInTreeAutoscaling: true
   autoscalerOptions:
-    version: v2 # tells the cluster's largest size, so that a trial that can never fit is refused at once
+    version: v2
     env: &token
       - {name: RAY_AUTH_MODE, value: token}
       - name: RAY_AUTH_TOKEN

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -15,39 +16,38 @@ from ..sweep import Machine, Resources
 from . import remote
 from .bundle import LARGEST
 from .capacity import Capacity, Node, choose_device
+from .growth import Growth, growth_of
 from .supervisor import Share
 
 _LOOK_EVERY = 1.0
 _TIME_TO_GROW, _TIME_TO_RETURN = 600.0, 60.0
 _HOSTS_ANSWER = 10.0
-_MOST_NEW_NODES = 1000  # stands for an autoscaler's "no limit"
 
 
 def live_nodes() -> dict[str, Node]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def possible_nodes() -> list[Node]:
-    """The cluster at its largest, if an autoscaler says that it can grow."""
-    try:
-        groups = ray._private.state.state.get_cluster_config().node_group_configs
-    except Exception:  # no autoscaler, or one that does not tell
-        return []
-    nodes: list[Node] = []
-    for group in groups:
-        count = _MOST_NEW_NODES if group.max_count < 0 else min(group.max_count, _MOST_NEW_NODES)
-        nodes += [dict(group.resources)] * count
-    return nodes if len(nodes) > len(live_nodes()) else []
+def look_for_autoscaler() -> Growth:
+    heads = [node_id for node_id, node in live_nodes().items() if "node:__internal_head__" in node]
+    with suppress(IndexError, ray.exceptions.RayError):
+        address = ray.get_runtime_context().gcs_address
+        return ray.get(ray.remote(growth_of).options(**_on(heads[0])).remote(address))
+    return Growth()
 
 
 def _on(node_id: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine, remote.NodeFacts]:
+def survey(
+    device: str, resources: Resources, paths: list[str], growth: Growth
+) -> tuple[Machine, remote.NodeFacts]:
     """What the trials will run on. Every node that could run one must have each of `paths`."""
     nodes = live_nodes()
-    machine = Machine(*choose_device(device, resources, possible_nodes() or list(nodes.values())))
+    if growth.is_possible and not growth.largest:  # it may come to have any GPU
+        resources = replace(resources, wait=_TIME_TO_GROW)
+    machine = Machine(*choose_device(device, resources, growth.largest or list(nodes.values())))
     capacity = Capacity(machine, resources, [])
     asked = [node_id for node_id, node in nodes.items() if capacity.slots_of(node)] or list(nodes)[:1]
     describe = ray.remote(remote.describe_node)
@@ -82,7 +82,7 @@ def survey(device: str, resources: Resources, paths: list[str]) -> tuple[Machine
 
 class Cluster:
     def __init__(
-        self, machine: Machine, resources: Resources, host_arguments: tuple[Any, ...] | None
+        self, machine: Machine, resources: Resources, host_arguments: tuple[Any, ...] | None, growth: Growth
     ) -> None:
         """Without `host_arguments` this is a private Ray, whose tasks use the driver's own fork server."""
         self.run = uuid.uuid4().hex[:12]
@@ -92,12 +92,10 @@ class Cluster:
         self.nodes: dict[str, Node] = {}
         self._looked = -_LOOK_EVERY
         self._now = Capacity(machine, resources, [], self._private)
-        possible = [] if self._private else possible_nodes()
-        self.largest = Capacity(machine, resources, possible) if possible else None
-        self.may_grow = not self._private and bool(self.largest or resources.wait)
-        self.patience = (
-            resources.wait if resources.wait is not None else _TIME_TO_GROW if possible else _TIME_TO_RETURN
-        )
+        self.largest = Capacity(machine, resources, growth.largest) if growth.largest else None
+        self.may_grow = not self._private and bool(growth.is_possible or resources.wait)
+        usual = _TIME_TO_GROW if growth.is_possible else _TIME_TO_RETURN
+        self.patience = usual if resources.wait is None else resources.wait
 
     def capacity(self) -> Capacity:
         if time.monotonic() - self._looked >= _LOOK_EVERY:

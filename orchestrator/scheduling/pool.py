@@ -12,6 +12,7 @@ from ..sweep import Machine, Sweep
 from . import bundle, connection
 from .capacity import Capacity
 from .forking import ForkServer, modules_for, scratch_folder
+from .growth import Growth
 from .local import LocalRunner, this_machine
 from .work import Ended, Outcome, Work
 
@@ -28,7 +29,7 @@ class Pool:
         self._specs = list(
             {(trial.spec.recipe, trial.spec.wrap): trial.spec for trial in sweep.trials}.values()
         )
-        self._stack = ExitStack()
+        self._stack, self._growth = ExitStack(), Growth()
 
     def __enter__(self) -> Self:
         return self
@@ -68,8 +69,9 @@ class Pool:
         if self.address is None:
             return self._local.machine, {}
         self._stack.enter_context(connection.joined_ray(self.address))
-        from .cluster import survey
+        from .cluster import look_for_autoscaler, survey
 
+        self._growth = look_for_autoscaler()
         paths = {path for trial in self._sweep.trials for path in input_paths(trial.spec).values()}
         resources = self._sweep.resources
         resources = replace(
@@ -77,7 +79,7 @@ class Pool:
         )
         manifest = bundle.manifest_of(self._files)
         machine, facts = survey(
-            self._sweep.trials[0].spec.device, resources, sorted(paths - {*manifest.paths})
+            self._sweep.trials[0].spec.device, resources, sorted(paths - {*manifest.paths}), self._growth
         )
         if facts.transformers_version in ("", manifest.transformers_version):
             return machine, facts.digests
@@ -107,7 +109,7 @@ class Pool:
         from .cluster import Cluster
 
         hosts = (self._specs, self._files, self._sweep.directory) if self.address else None
-        cluster = Cluster(machine, self._sweep.resources, hosts)
+        cluster = Cluster(machine, self._sweep.resources, hosts, self._growth)
         self._stack.callback(cluster.stop)
         return cluster
 
