@@ -26,6 +26,7 @@ class GradientCheck:
     precision_fault: Fault | None = None  # where the difference from fp32 starts, if it was worth tracing
     wrap_error: float | None = None  # against the unwrapped model in the same precision
     wrap_fault: Fault | None = None
+    sensitivity: float | None = None  # the error that weights moved by rounding cause in fp32 itself
 
 
 @dataclass(frozen=True)

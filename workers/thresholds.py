@@ -3,11 +3,17 @@
 from .precision.modes import Format
 from .records import GradientCheck
 
+_SENSITIVITIES = 2
+
 
 def gradients_are_wrong(check: GradientCheck, limits: Format) -> bool:
     if check.error is None:
         return False
-    if check.error > limits.gradient_tolerance or check.flushed_module is not None:
+    if check.flushed_module is not None:
+        return True
+    if check.error <= _SENSITIVITIES * (check.sensitivity or 0.0):
+        return False
+    if check.error > limits.gradient_tolerance:
         return True
     # A wrong output that was traced to one op is evidence in itself, so less gradient error is needed.
     traced = check.precision_fault is not None and check.precision_fault.phase == "forward"

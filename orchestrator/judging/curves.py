@@ -63,12 +63,22 @@ def gap(measured: Measurements, twin: Measurements, replicas: Sequence[Measureme
     updated = [loss for loss, applied in zip(losses, measured.applied, strict=False) if applied]
     if updated and len(updated) < steps:
         level = final_loss(updated) - final_loss(expected[: len(updated)])
-        value = median([value, level, 0.0])
+        luck = NOISE_MULTIPLE * _batch_luck(expected, steps - len(updated))
+        value = median([value, math.copysign(max(0.0, abs(level) - luck), level), 0.0])
     progress = max(0.0, expected[0] - final_loss(expected))
     whole = [run for run in replicas if run.status == "finished" and len(run.losses) >= steps]
     others = [final_loss(run.losses[:steps]) - final_loss(expected) for run in whole]
     noise = math.sqrt(fmean(other**2 for other in others)) if others else None
     return Gap(value, FLOOR_SHARE * (abs(final_loss(expected)) + progress), noise, progress)
+
+
+def _batch_luck(losses: Sequence[float], shift: int) -> float:
+    """The standard error of the gap between two final losses whose windows lie `shift` batches apart."""
+    window = comparison_window(len(losses))
+    tail = losses[-max(2 * window, 8) :]
+    # Second differences leave the trend out, and have six times the variance of one batch's loss.
+    bends = [(a - 2 * b + c) ** 2 for a, b, c in zip(tail, tail[1:], tail[2:], strict=False)]
+    return math.sqrt(fmean(bends) / 6 * 2 * min(shift, window)) / window if bends else 0.0
 
 
 def spike_score(

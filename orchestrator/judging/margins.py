@@ -41,4 +41,4 @@ def _ahead(measured: Measurements, judgement: Judgement, metrics: Metrics) -> It
         yield f"The loss spiked on {spikes:.0%} of the steps."
     gap = judgement.gap
     if gap and judgement.verdict == "stable" and -gap.value > max(gap.tolerance, 20 * gap.floor):
-        yield f"Its loss ends {-gap.value:.3g} below its twin's, so the two runs are not alike. Run more seeds."
+        yield f"Its loss ends {-gap.value:.3g} below its twin's, so the runs differ. Run more seeds."

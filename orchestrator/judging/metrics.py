@@ -65,6 +65,7 @@ def _gradients(spec: Spec, measured: Measurements) -> Metrics:
         "skipped_steps": len(measured.applied) - len(norms),
         "nonfinite_gradients": sum(not math.isfinite(norm) for norm in measured.grad_norms),
         "gradient_error": _largest(check.error for check in checks),
+        "gradient_sensitivity": _largest(check.sensitivity for check in checks),
         "wrap_error": _largest(check.wrap_error for check in checks),
         "underflow_share": _largest(check.underflow for check in checks),
         "lost_update_share": min((check.lost for check in measured.update_checks), default=None),

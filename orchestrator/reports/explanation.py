@@ -53,6 +53,8 @@ def _margins(result: Result) -> Iterator[str]:
     yield f"The loss went from {figures['first_loss']:.4g} to {figures['final_loss']:.4g}."
     if figures["gradient_error"] is not None:
         yield f"Gradients differed from fp32's by up to {figures['gradient_error']:.2%}."
+    if figures["gradient_sensitivity"]:
+        yield f"fp32's own move by {figures['gradient_sensitivity']:.0%} when the weights move by a rounding."
     # Only fp16 has a limit that a run can come near.
     layers = [layer for layer in result.measured.layers if layer.activation_max and layer.dtype == "float16"]
     if layers:

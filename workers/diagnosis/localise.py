@@ -14,6 +14,7 @@ from .origins import Origin, Site, amount, peak
 from .replay import Replayer
 from .tracing import Call, Trace
 
+_SUDDEN = 8  # times the error of an op's inputs
 _NEARBY = 8  # calls to look back for the cause of a wrong value
 
 
@@ -21,6 +22,7 @@ _NEARBY = 8  # calls to look back for the cause of a wrong value
 class Finding:
     fault: Fault
     suspects: list[str]  # modules whose values led to it, nearest first
+    diffuse: bool = False  # the error grew over many ops, or came from a near tie
 
 
 def _finding(kind: str, site: Site, message: str, moment: Moment, trace: Trace) -> Finding:
@@ -117,7 +119,7 @@ def silent_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding 
     flushed = [origin for origin in trace.tracker.underflows if origin.site.phase == "backward"]
     for call, error in zip(trace.calls, errors, strict=True):
         if error > tolerance and _reaches_a_module_output(call, trace, errors, tolerance):
-            return _wrong_value(call, error, moment, trace, expected)
+            return _wrong_value(call, errors, moment, trace, expected)
     return _from_origin(flushed[0], moment, trace) if flushed else None
 
 
@@ -134,9 +136,13 @@ def _reaches_a_module_output(call: Call, trace: Trace, errors: list[float], tole
 
 
 def _wrong_value(
-    call: Call, error: float, moment: Moment, trace: Trace, expected: dict[tuple[object, ...], torch.Tensor]
+    call: Call,
+    errors: list[float],
+    moment: Moment,
+    trace: Trace,
+    expected: dict[tuple[object, ...], torch.Tensor],
 ) -> Finding:
-    nearby = trace.ancestors(call.site.call, _NEARBY)
+    nearby, error = trace.ancestors(call.site.call, _NEARBY), errors[call.site.call]
     indices = {earlier.site.call for earlier in nearby}
     consequence = f" Nothing became NaN, but {call.site.op} then differed from fp32 by {error:.0%}."
     for origin in (*trace.tracker.origins, *trace.tracker.underflows):
@@ -153,4 +159,9 @@ def _wrong_value(
             )
             return _finding("drift", earlier.site, message, moment, trace)
     message = f"Rounding changed the result: {call.site.op} differs from fp32 by {error:.0%}."
-    return _finding("drift", call.site, message, moment, trace)
+    sudden = error > _SUDDEN * max((errors[parent] for parent in call.parents), default=0.0)
+    chose = any(
+        earlier.dtype and not earlier.dtype.is_floating_point
+        for earlier in trace.ancestors(call.site.call, 2)
+    )
+    return replace(_finding("drift", call.site, message, moment, trace), diffuse=chose or not sudden)

@@ -27,16 +27,17 @@ class Format:
     label: str
     largest: float
     smallest: float  # the smallest subnormal
+    spacing: float  # between 1 and the next number
     gradient_tolerance: float  # relative gradient error against fp32 above which a trial is degraded
     output_tolerance: float  # relative error of one output that ordinary rounding does not explain
     wrap_tolerance: float  # relative gradient error that a wrapper may cause by reordering sums
 
 
 FORMATS = {
-    "float32": Format("fp32", 3.4028234663852886e38, 2.0**-149, 1e-3, 1e-3, 1e-3),
-    "tf32": Format("tf32", 3.4028234663852886e38, 2.0**-136, 0.1, 0.05, 0.02),
-    "bfloat16": Format("bf16", 3.3895313892515355e38, 2.0**-133, 0.3, 0.15, 0.06),
-    "float16": Format("fp16", 65504.0, 2.0**-24, 0.1, 0.04, 0.02),
+    "float32": Format("fp32", 3.4028234663852886e38, 2.0**-149, 2.0**-23, 1e-3, 1e-3, 1e-3),
+    "tf32": Format("tf32", 3.4028234663852886e38, 2.0**-136, 2.0**-10, 0.1, 0.05, 0.02),
+    "bfloat16": Format("bf16", 3.3895313892515355e38, 2.0**-133, 2.0**-7, 0.3, 0.15, 0.06),
+    "float16": Format("fp16", 65504.0, 2.0**-24, 2.0**-10, 0.1, 0.04, 0.02),
 }
 
 MODES = {

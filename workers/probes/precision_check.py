@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..emulation import same_masks_in_every_dtype
 from ..precision.policy import Policy
 from ..records import Fault, GradientCheck
 from ..tensors import floats_in, relative_error, sample
+from ..thresholds import gradients_are_wrong
 from .choices import Choices
 
 _FLUSHED_SHARE = 0.5
@@ -87,11 +88,37 @@ def _compare(
         differences = squared_differences(own.gradients, fp32.gradients)
         worst = max(differences, key=differences.__getitem__).rpartition(".")[0]
         message = "No single op explains it; this module's gradient is furthest from fp32."
-        finding = Finding(Fault("drift", worst, "", "backward", moment.step, "", message), [worst])
+        finding = Finding(
+            Fault("drift", worst, "", "backward", moment.step, "", message), [worst], diffuse=True
+        )
     check = GradientCheck(
         moment.step, error, output_error, underflow, flushed, finding.fault if finding else None
     )
+    if finding and finding.diffuse and gradients_are_wrong(check, limits):
+        check = replace(check, sensitivity=_sensitivity(replayer, moment, policy, fp32, least_norm))
     return Comparison(check, finding, own)
+
+
+def _sensitivity(
+    replayer: Replayer, moment: Moment, policy: Policy, fp32: Outcome, least_norm: float
+) -> float:
+    """How far fp32's own gradient moves when the weights move by about the format's rounding.
+
+    ReLU, max-pooling and depth can make that large in a model that trains well. The weights move one way
+    and then the other, so that every near tie falls on its other side once.
+    """
+    size, errors = 2 * policy.mode.format.spacing, [0.0]
+    for direction in (size, -size):
+        generator = torch.Generator().manual_seed(0)
+        moved = {
+            name: value.float() * (1 + direction * (2 * torch.rand(value.shape, generator=generator) - 1))
+            if value.is_floating_point()
+            else value
+            for name, value in moment.weights.items()
+        }
+        outcome = replayer.run(replace(moment, weights=moved), replayer.fp32)
+        errors += [gradient_error(outcome.gradients, fp32.gradients, least_norm)] if outcome.sound else []
+    return max(errors)
 
 
 def _flushed(

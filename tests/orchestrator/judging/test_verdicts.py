@@ -1,4 +1,5 @@
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -36,6 +37,15 @@ def test_a_stable_verdict_says_for_how_many_steps():
 def test_a_scaler_that_skips_its_first_steps_is_healthy():
     late = run([FALLING[0]] * 15 + FALLING[:45], skipped=15)
     assert judge(FP16, late, run()).verdict == "stable"
+
+
+def test_skipped_steps_do_not_turn_the_luck_of_the_batches_into_a_gap():
+    for seed in range(50):
+        luck = [random.Random(seed * 100 + step).gauss(0, 0.2) for step in range(60)]
+        twin = run([loss + extra for loss, extra in zip(FALLING, luck, strict=True)])
+        late = [FALLING[0]] * 15 + FALLING[:45]
+        late = run([loss + extra for loss, extra in zip(late, luck, strict=True)], skipped=15)
+        assert judge(FP16, late, twin, [twin] * 3).verdict == "stable"
 
 
 def test_a_gap_is_held_against_the_noise_between_fp32_runs():
