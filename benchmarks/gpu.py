@@ -57,10 +57,10 @@ def verdicts(trials: Trials, recipes: list[str]) -> bool:
 
 
 def wraps(trials: Trials, recipes: list[str]) -> bool:
-    """Each recipe takes the next of three modes, which keeps the grid small."""
-    modes = ("fp16-mixed", "bf16-master", "bf16-mixed")
+    """The recipes take the two modes in turn, which keeps the grid small."""
+    modes = ("fp16-mixed", "bf16-mixed")
     specs = {
-        (recipe, name): spec_of(recipe, modes[index % 3], steps=8, wrap=wrap)
+        (recipe, name): spec_of(recipe, modes[index % 2], steps=8, wrap=wrap)
         for index, recipe in enumerate(recipes)
         for name, wrap in WRAPS.items()
     }

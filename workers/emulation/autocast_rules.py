@@ -88,7 +88,7 @@ def ops_with_a_rule(key: str) -> frozenset[str]:
 
 def register(library: torch.library.Library) -> None:
     on_cuda = ops_with_a_rule("AutocastCUDA")
-    for name in ops_with_a_rule(_KEY) - on_cuda:
+    for name in ops_with_a_rule(_KEY) - on_cuda - {"trace"}:
         replace(library, name, torch.library.fallthrough_kernel, _KEY)
     rules: dict[str, Callable[..., Any]] = {"binary_cross_entropy": _refuse_binary_cross_entropy}
     for names, choose in (
@@ -98,6 +98,8 @@ def register(library: torch.library.Library) -> None:
         (WIDEST_OPS, _widest),
     ):
         rules |= {name: _casting(overload(name), choose) for name in names}
+    # CUDA computes a trace with sum, whose rule then applies.
+    replace(library, "trace", _casting(overload("trace"), lambda args: torch.float32), _KEY)
     rules |= {name: _fp32_unless_asked(overload(name)) for name in FP32_UNLESS_ASKED_OPS}
     for name, kernel in rules.items():
         if name in on_cuda or name in RECURRENT_OPS:  # the lists differ between versions of torch

@@ -140,9 +140,10 @@ NEVER_CALLED_BY_A_MODEL = """_cudnn_rnn cudnn_convolution cudnn_convolution_tran
     _native_multi_head_attention"""
 ON_A_GPU = torch.cuda.is_available()
 FP32, RAISES = torch.float32, "raises"
-# Fake tensors cannot run these in some builds of torch, so the answers are those that an H100 gave.
+# Fake tensors get these wrong or cannot run them, so the answers are those that a real GPU gave.
 SEEN_ON_A_GPU = {
     **dict.fromkeys(("gru_cell", "_convolution", "_convolution.deprecated"), lambda half, given: [half]),
+    "trace": lambda half, given: [FP32],
     "grid_sampler": lambda half, given: [FP32 if FP32 in given else half],
     "pinverse": lambda half, given: [half] if given[0] is FP32 else RAISES,
 }

@@ -38,7 +38,9 @@ def test_a_product_and_its_gradients_are_the_exact_ones_rounded_once(name, half)
     expected = [exact, *torch.autograd.grad(exact, wide, upstream.double())]
     for found, wanted in zip(actual, expected, strict=True):
         assert found.dtype is half
-        assert (found == wanted.to(half)).float().mean() > 0.98
+        assert distance(found, wanted) < torch.finfo(half).eps
+        if found.is_cpu:  # for some shapes cuBLAS splits a sum, and rounds each part
+            assert (found == wanted.to(half)).float().mean() > 0.98
 
 
 def test_a_sum_may_pass_the_limit_of_fp16_on_its_way_but_not_at_its_end():
