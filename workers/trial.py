@@ -192,6 +192,7 @@ class Trial:
     def _raised(self, error: Exception, step: int, batch: Any) -> None:
         measured = self.measured
         measured.traceback = "".join(traceback.format_exception(error))
+        _leave_checkpoints(error)
         self.trainer.zero_grad()
         measured.fault = self._failures.raised(error, step, batch)
         if measured.fault is None:
@@ -242,6 +243,13 @@ class Trial:
             "largest_batch": self._meter.largest_batch,
         }
         checkpoints.save(steps_done, progress)
+
+
+def _leave_checkpoints(error: Exception) -> None:
+    """In torch 2.11 a checkpointed block that raises leaves its hooks on, and every replay would fail."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint" and "gen" in frame.f_locals:
+            frame.f_locals["gen"].close()
 
 
 def _noting(fault: Fault, note: str) -> Fault:

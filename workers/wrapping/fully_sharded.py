@@ -1,10 +1,12 @@
 """torch's FSDP2."""
 
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -56,9 +58,11 @@ class FullySharded(ShardedInUnits):
         names = [key for key, parameter in source.named_parameters(name) if parameter in mine]
         # FSDP2 cannot shard a scalar, such as CLIP's temperature, so after_backward averages those.
         ignored = {p for p in module.parameters() if p not in mine or not p.dim()}
-        unit = self._units[name] = fully_shard(
-            module, reshard_after_forward=self._reshards(name), ignored_params=ignored, **self._options
-        )
+        # torch 2.11 refuses every ModuleList, even one with a forward, as weight norm's is.
+        with patch.dict(inspect.unwrap(fully_shard).__globals__, _validate_module=lambda *_: None):
+            unit = self._units[name] = fully_shard(
+                module, reshard_after_forward=self._reshards(name), ignored_params=ignored, **self._options
+            )
         if hasattr(unit, "set_reduce_scatter_unused_params"):  # ranks may use different experts
             unit.set_reduce_scatter_unused_params(True, recurse=False)
 
