@@ -59,27 +59,34 @@ def sweep(folder: Path, size: int) -> tuple[float, ...]:
     with subprocess.Popen(
         [*COMMAND, "check", "trivial.py", *grid, "--out", str(size)],
         cwd=folder,
-        stdout=subprocess.DEVNULL,
+        stdout=(folder / "table.txt").open("w"),
         stderr=subprocess.PIPE,
         text=True,
     ) as process:
-        for number, _ in enumerate((line for line in process.stderr if line.startswith("[")), 1):
+        number, errors = 0, ""
+        for line in process.stderr:
+            if not line.startswith("["):
+                errors += line
+                continue
+            number += 1
             if number in (10, size - 10):
                 marks.append(_clocks(psutil.Process(process.pid)))
             if number == size:
                 break
         peak = _peak_megabytes(process)
-    assert process.returncode == 0 and len(list(folder.glob(f"{size}/trials/*.json"))) == size
+        errors += process.stderr.read()
     costs = tuple((last - first) / (size - 20) for first, last in zip(*marks, strict=True))
     columns = "".join(f"{cost * 1e3:>12.1f}" for cost in costs)
     print(f"{size:>6}{time.monotonic() - started:>10.1f}{columns}{peak:>11.0f}", flush=True)
+    assert process.returncode == 0, errors[-2000:] + (folder / "table.txt").read_text()
+    assert len(list(folder.glob(f"{size}/trials/*.json"))) == size
     return costs
 
 
 def report(folder: Path, recipe: str, count: int) -> None:
     """On copies of one real fp32 and bf16 pair of 60 steps, under other seeds."""
     check = [*COMMAND, "check", recipe, "precision=fp32,bf16-mixed", "--out", "pair"]
-    subprocess.run(check, cwd=folder, capture_output=True, check=True)
+    subprocess.run(check, cwd=folder, stdout=subprocess.DEVNULL, check=True)
     pair, many = Store(folder / "pair"), Store(folder / "many")
     sweep, trials = pair.sweep(), []
     (many.folder / "trials").mkdir(parents=True)

@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,6 +28,7 @@ _PRIVATE = _NO_REPORTS | {
 }
 _STORE_BYTES = 256 * 2**20  # only results pass through it
 _CONNECT_SECONDS = 5
+_STARTS = 3
 _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 TOKEN_ADVICE = (
@@ -83,6 +84,20 @@ def usable_cores() -> int:
 
 @contextmanager
 def private_ray(folder: Path, gpus: int) -> Iterator[None]:
+    """On a very busy machine a raylet gives up on its agent, after 15 s that no setting changes."""
+    with ExitStack() as stack:
+        for tries_left in reversed(range(_STARTS)):
+            try:
+                stack.enter_context(_started_ray(folder, gpus))
+                break
+            except MachineryError:
+                if not tries_left:
+                    raise
+        yield
+
+
+@contextmanager
+def _started_ray(folder: Path, gpus: int) -> Iterator[None]:
     import_ray(None)
     import psutil
     import ray

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 import ray
 
@@ -116,7 +117,8 @@ def _ask_host(run: str) -> tuple[str, bundle.Unpacked]:
     )
     while True:
         try:
-            return ray.get(ray.get_actor(name).place.remote())
+            host: Any = ray.get_actor(name)
+            return cast(tuple[str, bundle.Unpacked], ray.get(host.place.remote()))
         except (ValueError, ray.exceptions.RayActorError):
             if time.monotonic() > deadline:
                 raise

@@ -44,7 +44,9 @@ class Scheduler:
         while self._running or any(self._queues.values()):
             updates = self._collect()
             updates += self._dispatch()  # before the caller looks at results, so that no core waits for it
-            yield from updates or [None]
+            yield from updates
+            if not updates:
+                yield None
 
     def _collect(self) -> list[Update]:
         updates: list[Update] = []

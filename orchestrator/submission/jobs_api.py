@@ -116,7 +116,7 @@ class JobsApi:
                     return
             if coming.exception():
                 raise Unreachable(f"The log of {job_id} at {self.url} broke off: {coming.exception()}")
-            if coming.result() is None or read(coming.result()):
+            if (chunk := coming.result()) is None or read(chunk):
                 return
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import requests
 
 _SETTINGS = {
@@ -27,10 +28,12 @@ _NODE_SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_health_check_initial_delay_ms": "1000",  # a dead node is noticed in 3 s, and not in 20
     "RAY_health_check_period_ms": "500",
-    "RAY_raylet_start_wait_time_s": "180",  # on a busy machine
+    "RAY_raylet_start_wait_time_s": "60",  # on a busy machine
     "SPT_NOENV": "1",  # or Ray's workers overwrite the environment that marks them
 }
 _MARK = "ORCHESTRATE_TEST_NODE"
+
+slow = pytest.mark.skipif(not os.environ.get("ORCHESTRATE_SLOW_TESTS"), reason="set ORCHESTRATE_SLOW_TESTS=1")
 
 
 def free_port():
@@ -106,10 +109,17 @@ class Node:
                 start_new_session=True,
             )
 
-    def is_up(self):
-        log = (self.folder / "start.log").read_text()
-        assert self._process.poll() is None, log
-        return "Ray runtime started" in log
+    def comes_up(self):
+        """On a busy machine, a raylet may give up on its agent, after 15 s that no setting changes."""
+
+        def printed(pattern, words):
+            return any(words in log.read_text(errors="replace") for log in self.folder.glob(pattern))
+
+        while self._process.poll() is None and not printed("*/session_2*/logs/raylet.err", "Check failed"):
+            if printed("start.log", "Ray runtime started"):
+                return True
+            time.sleep(0.1)
+        return False
 
     def processes(self):
         return marked(_MARK, str(self.folder))
@@ -153,10 +163,14 @@ class Cluster:
         return self._start({"address": self.address} | (options or {}), ip=ip, **placement)
 
     def _start(self, options, **placement):
-        node = Node(self.folder / str(len(self.nodes)), self.environment, options, **placement)
-        self.nodes.append(node)
-        wait_until(node.is_up)
-        return node
+        folder = self.folder / str(len(self.nodes))
+        for _ in range(5):
+            shutil.rmtree(folder, ignore_errors=True)
+            self.nodes.append(Node(folder, self.environment, options, **placement))
+            if self.nodes[-1].comes_up():
+                return self.nodes[-1]
+            self.nodes.pop().kill()
+        raise AssertionError((folder / "start.log").read_text())
 
     def ask(self, path, method="GET", **options):
         """The Jobs API, with no code of ours in between."""

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.orchestrator.cluster.faults import Faults, stored
+from tests.orchestrator.cluster.nodes import slow
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +21,14 @@ def test_kills_change_no_result_and_retries_start_from_checkpoints(faults):
     played = faults.play(seed=0, victims=["node", "trial", "actor", "driver"])
     assert played.commands == 2
     assert played.resumed_from_checkpoints
+
+
+@slow
+def test_fix_runs_on_the_cluster(faults, cluster, module_orchestrate):
+    trials = module_orchestrate.report("undisturbed")["trials"]
+    (broken,) = (t["id"] for t in trials if (t["verdict"], t["wrap"]) == ("broken", "none"))
+    module_orchestrate("fix", "undisturbed", broken, "--address", cluster.address, **cluster.environment)
+    assert [t["id"] for t in module_orchestrate.report("undisturbed")["trials"] if t["fix"]] == [broken]
 
 
 def test_a_trial_too_large_for_the_cluster_is_refused_with_the_numbers(cluster, orchestrate):

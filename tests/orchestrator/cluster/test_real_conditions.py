@@ -1,4 +1,4 @@
-"""Clusters that are closer to real ones, and too slow for each run: set ORCHESTRATE_SLOW_TESTS=1."""
+"""Clusters that are closer to real ones, and too slow for each run."""
 
 import os
 import subprocess
@@ -11,13 +11,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import requests
 
 from tests.conftest import ROOT
 from tests.orchestrator.cluster.faults import findings, stored
-from tests.orchestrator.cluster.nodes import Cluster, free_port, kill, parent_of, title, wait_until
+from tests.orchestrator.cluster.nodes import Cluster, free_port, kill, parent_of, slow, title, wait_until
 from tests.orchestrator.cluster.project import write_project
 
-pytestmark = pytest.mark.skipif(not os.environ.get("ORCHESTRATE_SLOW_TESTS"), reason="slow")
+pytestmark = slow
 _NOT_INSTALLED = ("orchestrate", "__editable__", "hydra", "omegaconf", "rich", "wandb", "jinja2")
 _AUTOSCALER = """
 cluster_name: growing
@@ -132,6 +133,21 @@ def test_pip_packages_reach_the_trials(orchestrate):
         refused = orchestrate(*submit, "pip=['extra==2']", expect=1, **cluster.environment)
     assert [trial["verdict"] for trial in orchestrate.report("out")["trials"]] == ["stable"]
     assert "No matching distribution found for extra==2" in refused.stderr
+
+
+def test_a_job_stopped_on_a_cluster_without_tokens_keeps_its_results_and_fails(orchestrate):
+    config, gate = write_project(orchestrate)
+    gate.touch()
+    with Cluster() as cluster:
+        cluster.start_head(settings={"RAY_AUTH_MODE": "disabled"})
+        command = orchestrate.start("submit", *config, "wrap=none", "--address", cluster.url, "--out", "out")
+        job = command.stderr.readline().split()[2]
+        wait_until(lambda: stored(orchestrate.folder / "out") or command.poll(), 900)
+        requests.post(f"{cluster.url}/api/jobs/{job}/stop", timeout=60).raise_for_status()
+        _, errors = command.communicate(timeout=600)
+        wait_until(lambda: not cluster.leftovers())
+    assert command.returncode == 1 and f"Job {job} was stopped." in errors
+    assert [trial["precision"] for trial in orchestrate.report("out")["trials"]] == ["fp32"]
 
 
 def test_an_autoscaler_is_given_time_to_add_what_it_can(orchestrate):
