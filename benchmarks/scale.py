@@ -54,12 +54,12 @@ def _peak_megabytes(process: subprocess.Popen) -> float:
 
 def sweep(folder: Path, size: int) -> tuple[float, ...]:
     """Seconds for each trial by each of `_clocks`, between the tenth verdict and the tenth from last."""
-    grid = ["precision=fp32", f"seed=range(0,{size})", "train.steps=2"]
+    (folder / "grid.yaml").write_text("sweep: {recipe: [trivial.py], precision: [fp32]}\ntrain: {steps: 2}")
     started, marks = time.monotonic(), []
     with subprocess.Popen(
-        [*COMMAND, "check", "trivial.py", *grid, "--out", str(size)],
+        [*COMMAND, "sweep", "grid.yaml", f"seed=range(0,{size})", "--out", str(size)],
         cwd=folder,
-        stdout=(folder / "table.txt").open("w"),
+        stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
     ) as process:
@@ -78,7 +78,7 @@ def sweep(folder: Path, size: int) -> tuple[float, ...]:
     costs = tuple((last - first) / (size - 20) for first, last in zip(*marks, strict=True))
     columns = "".join(f"{cost * 1e3:>12.1f}" for cost in costs)
     print(f"{size:>6}{time.monotonic() - started:>10.1f}{columns}{peak:>11.0f}", flush=True)
-    assert process.returncode == 0, errors[-2000:] + (folder / "table.txt").read_text()
+    assert process.returncode == 0, errors[-2000:]
     assert len(list(folder.glob(f"{size}/trials/*.json"))) == size
     return costs
 

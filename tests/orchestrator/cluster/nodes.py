@@ -1,4 +1,7 @@
-"""A real Ray cluster on this machine: loopback, free ports, private folders, and no reports to anyone."""
+"""A real Ray cluster on this machine: loopback, free ports, private folders, and no reports to anyone.
+
+With several nodes, Ray listens on every interface whatever their addresses, so each cluster has a new token.
+"""
 
 import os
 import secrets

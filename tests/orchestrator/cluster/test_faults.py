@@ -39,6 +39,7 @@ def test_a_trial_too_large_for_the_cluster_is_refused_with_the_numbers(cluster, 
     assert "needs 4 CPUs, but the cluster's 2 nodes have 2 CPUs" in errors
 
 
+@slow
 def test_a_node_that_comes_within_the_wait_is_used(cluster, orchestrate):
     orchestrate.recipe()
     grid = ("precision=fp32", "train.steps=3", "resources.cpus=2", "resources.wait=600")
