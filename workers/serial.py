@@ -14,13 +14,24 @@ T = TypeVar("T")
 def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, list | tuple):
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (list, tuple)):
+        if value and isinstance(value[0], (float, int)) and _all_finite(value):
+            return list(value)
         return [plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
         return plain(vars(value))
     return value
+
+
+def _all_finite(values: Any) -> bool:
+    try:
+        return math.isfinite(sum(values))
+    except (TypeError, OverflowError):
+        return False
 
 
 def dumps(value: Any, **options: Any) -> str:

@@ -29,7 +29,7 @@ def trial_at(
     )
     used = {key: value for key, value in (point | located).items() if key not in idle and value is not None}
     pretrained = used["recipe"].startswith(catalog.HUB_PREFIX) or "model.pretrained" in used
-    train = ({"lr": _FINE_TUNING_LR} if pretrained else {}) | section(used, "train")
+    train: Point = ({"lr": _FINE_TUNING_LR} if pretrained else {}) | section(used, "train")
     spec = Spec(
         recipe=used["recipe"],
         precision=used["precision"],

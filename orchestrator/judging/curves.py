@@ -12,6 +12,7 @@ FLOOR_SHARE = (
     0.01  # of the twin's final loss plus its progress: a gap this small is never held against a trial
 )
 NOISE_MULTIPLE = 3
+_LEAST_RISE, _MANY_TIMES = 1e-3, 1000
 
 
 def final_loss(losses: Sequence[float]) -> float:
@@ -29,6 +30,8 @@ def divergence(measured: Measurements) -> str | None:
     # Later batches may just be harder, so the first batch, tried again at the end, has to agree.
     again = last if measured.first_batch_again is None else measured.first_batch_again
     worse = min(last, again) if math.isfinite(again) else last
+    if worse - first < min(_LEAST_RISE, _MANY_TIMES * abs(first)) and abs(first) < _LEAST_RISE:
+        return None  # it began at a minimum, which any update leaves
     exploded = max(levels) > first + 2 * abs(first)
     if worse > first + (0 if exploded else 0.5 * abs(first)):
         return f"the loss rose from {first:.4g} to {last:.4g}"

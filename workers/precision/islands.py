@@ -133,7 +133,7 @@ class _Island:
         autocast = torch.autocast(held.device.type if held is not None else _default_device(), enabled=False)
         autocast.__enter__()
         # Weights that are already 16-bit are widened for this call alone.
-        narrow = [
+        narrow: list[tuple[dict[str, Any], str, Tensor]] = [
             (table, name, tensor)
             for member in module.modules()
             for table in (member._parameters, member._buffers)
@@ -142,7 +142,7 @@ class _Island:
         ]
         for table, name, tensor in narrow:
             table[name] = tensor.float()
-        self.open.append((autocast, narrow))  # type: ignore[arg-type]
+        self.open.append((autocast, narrow))
         return map_tensors(lambda t: t.float() if t.dtype in HALF else t, (args, kwargs))
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:

@@ -81,6 +81,11 @@ def test_divergence_is_blamed_on_precision_only_if_no_fp32_run_diverges():
     assert judge(FP16, run(RISING), run(), [run(), run(RISING), run()]).verdict == "inconclusive"
 
 
+def test_leaving_a_minimum_is_not_divergence():
+    assert judge(FP32, run([6e-7, 2e-5, 9e-6])).verdict == "stable"
+    assert judge(FP32, run([6e-7, 2e-2, 9.0])).verdict == "inconclusive"
+
+
 def test_harder_batches_are_not_divergence():
     assert judge(FP32, run(RISING, first_batch_again=2.0)).verdict == "stable"
 
