@@ -19,7 +19,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent.absolute() / "by_hand"
 OURS = "orchestrate"
-GRIDS = {"short": ("fp32,bf16-mixed,fp16-mixed", 8, 20), "long": ("fp32,fp16-mixed", 2, 3000)}
+GRIDS = {"short": ("fp32,bf16-mixed,fp16-mixed", 8, 20), "long": ("fp32,fp16-mixed", 2, 1500)}
 WAYS = (OURS, "floor", "hydra", "tune-best", "tune-defaults", "floor-native")
 
 

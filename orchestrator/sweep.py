@@ -59,6 +59,7 @@ class Sweep:
     machine: Machine = field(default_factory=Machine)
     id: str = ""  # stays the same when the folder is resumed
     created: str = ""
+    twins: bool = True
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def identified(sweep: Sweep, machine: Machine) -> Sweep:
     twins: dict[str, Trial] = {}
     for trial in sweep.trials:
         trial = namer.named(replace(trial, spec=replace(trial.spec, device=machine.device)))
-        if twin := twin_of(trial):
+        if sweep.twins and (twin := twin_of(trial)):
             twin = namer.named(twin)
             trial, twins[twin.id] = replace(trial, twin=twin.id), twin
         trials.setdefault(trial.id, trial)

@@ -16,7 +16,7 @@ Check = Callable[[Any], Any]
 OPEN_SECTIONS = ("model", "data", "train")  # a recipe may read keys of its own there
 SECTIONS = (*OPEN_SECTIONS, "wrap", "resources", "wandb")
 LIST_KEYS = ("fp32_modules", "cast_modules", "pip")
-_WHOLE_SWEEP = ("device", "memory", "pip", "resources", "wandb")
+_WHOLE_SWEEP = ("device", "memory", "pip", "twins", "resources", "wandb")
 _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -118,6 +118,7 @@ KEYS: dict[str, Check] = {
     "cast_modules": _texts,
     "memory": _optional(byte_count),
     "pip": _texts,
+    "twins": _flag,
     "train.steps": _optional(_whole(1)),
     "train.epochs": _optional(_whole(1)),
     "train.max_seconds": _optional(_positive),

@@ -59,6 +59,7 @@ def _sweep(name: str, axes: Axes, overrides: Sequence[str], folders: list[Path],
         Tracking(**section(first, "wandb")),
         first.get("memory"),
         first.get("pip", []),
+        twins=first.get("twins", True),
     )
 
 

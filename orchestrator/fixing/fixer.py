@@ -25,7 +25,7 @@ PLAN_FORMAT = 1
 
 
 def fix_trials(results: Results, failed: list[Result], address: str | None) -> Iterator[tuple[Result, Fix]]:
-    sweep = replace(results.sweep, trials=[result.trial for result in failed])
+    sweep = replace(results.sweep, trials=[result.trial for result in failed], twins=True)
     _require_inputs(sweep, here=address is None)
     with Pool(sweep, address) as pool:
         machine, digests = pool.survey()

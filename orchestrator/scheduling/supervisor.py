@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..config.sources import sources_of
 from ..sweep import Resources
 from ..workers import serial
 from ..workers.spec import Job
@@ -89,7 +90,11 @@ def _request(share: Share, rank: int, log: Path, meeting: Path) -> bytes:
     work = share.work
     rendezvous = share.rendezvous or (str(meeting) if work.ranks > 1 else None)
     job = Job(work.spec, work.task, work.options, rank, rendezvous, share.resources.cpus, work.folder)
-    places = {"log": str(log), "directory": share.directory, "import_paths": share.import_paths}
+    # Such as the project's root, for a recipe in a folder below it.
+    roots = share.import_paths or sorted(
+        set(map(str, sources_of(work.spec.recipe, share.directory).files.values()))
+    )
+    places = {"log": str(log), "directory": share.directory, "import_paths": roots}
     return serial.dumps({"job": job, "environment": share.environment} | places).encode() + b"\n"
 
 

@@ -160,9 +160,10 @@ def test_a_trial_that_changes_global_state_leaves_the_next_one_alone(orchestrate
         nn.functional.mse_loss = nn.functional.l1_loss
         nn.GELU = nn.Tanh
         """
-    for name, changes in (("a.py", ""), ("b.py", vandal), ("a_again.py", "")):
-        orchestrate.recipe(name, changes)
-    orchestrate.write("aba.yaml", "sweep: {recipe: [a.py, b.py, a_again.py]}\ntrain: {steps: 5}")
+    orchestrate.recipe("a.py")
+    orchestrate.recipe("b.py", vandal)
+    orchestrate.write("more/a_again.py", "from a import batches, build, loss")
+    orchestrate.write("aba.yaml", "sweep: {recipe: [a.py, b.py, more/a_again.py]}\ntrain: {steps: 5}")
     orchestrate("sweep", "aba.yaml", "--out", "out")
     a, b, a_again = (trial["losses"] for trial in orchestrate.report("out")["trials"])
     assert a == a_again != b

@@ -58,3 +58,8 @@ def test_a_missing_twin_is_added_once_and_differs_only_in_precision(project):
     assert len(asked) == 4 and {trial.twin for trial in asked} == {twin.id}
     assert twin.added and twin.twin is None
     assert {twin.id} == ids("precision=fp32", "wrap=fsdp", "seed=3")
+
+
+def test_a_long_run_can_do_without_its_twin(project):
+    (alone,) = trials("precision=bf16-mixed", "twins=false")
+    assert alone.twin is None and alone.id in ids("precision=bf16-mixed")
