@@ -37,7 +37,7 @@ def dry_run(sweep: Sweep) -> int:
         print(
             paragraph(f"{trial.id} {wording.title(trial)}{' (added as a twin)' * trial.added}", rest="    ")
         )
-    print(f"{len(sweep.trials):,} trials")
+    print(wording.counted(len(sweep.trials), "trial"))
     by_spec = {serial.dumps(replace(trial.spec, device="cpu")): trial for trial in sweep.trials}
     for work, found in looks:
         for spec, tree in zip(work.options["specs"], found.wrap_trees, strict=False):

@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     failed = [result for result in troubled if result.verdict in FAILURES and not _is_fixed(result)]
     if failed:
         with store.locked():
-            say(f"Searching for the fix of {len(failed)} trial{'s' * (len(failed) > 1)}")
+            say(f"Searching for the fix of {wording.counted(len(failed), 'trial')}")
             for result, fix in fix_trials(results, failed, address):
                 say(f"{wording.title(result.trial)}: {'fixed' if fix.verified else 'not fixed'}")
             results = Results(store)

@@ -154,7 +154,7 @@ def _notes(results: Results, emulated: bool) -> str:
             r.trial.recipe for r in results.finished if "generated" in (r.measured.data_source or "").lower()
         ]
         if generated:
-            yield f"The data of {', '.join(dict.fromkeys(generated))} is generated."
+            yield f"The data of {', '.join(dict.fromkeys(generated))} is partly or wholly generated."
         yield "A verdict holds for the steps run."
 
     return paragraph(" ".join(notes()))

@@ -21,6 +21,10 @@ def size(count: float | None) -> str:
     return f"{value:,.0f} {name}" if abs(value) >= 100 else f"{value:.3g} {name}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config.identity import identified, input_paths, with_digests
 from ..judging.results import Results
+from ..reports.wording import counted
 from ..scheduling import connection
 from ..scheduling.pool import Pool
 from ..store import Store
@@ -74,7 +75,7 @@ def _within_budget(sweep: Sweep, earlier: Sweep | None, pool: Pool) -> Sweep:
         {t.id: t.over_budget for t in earlier.trials} if earlier and earlier.memory == sweep.memory else {}
     )
     if unknown := [trial for trial in sweep.trials if trial.id not in reasons]:
-        say(f"Predicting the memory of {len(unknown)} trials")
+        say(f"Predicting the memory of {counted(len(unknown), 'trial')}")
         for trial, predicted in zip(unknown, prediction.predict(unknown, pool.run_all), strict=True):
             reasons[trial.id] = prediction.why_over_budget(predicted, sweep.memory)
     return replace(sweep, trials=[replace(trial, over_budget=reasons[trial.id]) for trial in sweep.trials])
@@ -88,7 +89,7 @@ def _train(sweep: Sweep, store: Store, pool: Pool) -> Results:
     device = (
         sweep.machine.accelerator or "GPUs" if sweep.machine.device == "cuda" else "CPUs, emulating a GPU"
     )
-    say(f"{progress.total} trials on {device}{stored}; results go to {store.folder}")
+    say(f"{counted(progress.total, 'trial')} on {device}{stored}; results go to {store.folder}")
     if busy:
         pool.start()
     if sweep.wandb.mode != "disabled":
