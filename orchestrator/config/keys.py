@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -21,12 +22,21 @@ _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
+def _unquoted(value: Any) -> Any:
+    """A number may come as text: in quotes, or from the environment."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _whole(least: int, most: float = 2**53) -> Check:
     def check(value: Any) -> int:
+        value = _unquoted(value)
         if not _is_number(value) or value != int(value) or value < least:
             raise InputError(f"{value!r} is not a whole number of at least {least}.")
         if value > most:
@@ -37,12 +47,14 @@ def _whole(least: int, most: float = 2**53) -> Check:
 
 
 def _amount(value: Any) -> float:
+    value = _unquoted(value)
     if not _is_number(value) or value < 0:
         raise InputError(f"{value!r} is not a number of at least 0.")
     return float(value)
 
 
 def _positive(value: Any) -> float:
+    value = _unquoted(value)
     if not _is_number(value) or value <= 0:
         raise InputError(f"{value!r} is not a number above 0.")
     return float(value)

@@ -132,6 +132,12 @@ def test_a_config_named_like_ours_can_build_on_ours(load):
     assert (trials[0].spec.train.steps, trials[0].spec.train.clip_norm) == (7, 1.0)
 
 
+def test_a_number_may_come_as_text(load, monkeypatch):
+    monkeypatch.setenv("RATE", "3e-4")
+    (trial,) = load("recipe: clip\ntrain:\n  steps: '7'\n  lr: ${oc.env:RATE}")
+    assert (trial.spec.train.steps, trial.spec.train.lr) == (7, 3e-4)
+
+
 def test_interpolation_sees_the_overrides(load):
     (trial,) = load("recipe: clip\ntrain:\n  steps: 5\n  warmup_steps: ${train.steps}", "train.steps=9")
     assert trial.spec.train.warmup_steps == 9
