@@ -13,8 +13,9 @@ from .workers import serial
 from .workers.records import Measurements
 
 FORMAT = 1
-_INDEX = "sweep.json"
-_LOCK = ".orchestrate.lock"
+PLAN_FORMAT = 1
+INDEX = "sweep.json"
+LOCK = ".orchestrate.lock"
 _DAMAGED = (ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -41,7 +42,7 @@ class Store:
         """A new or empty folder, or one of ours."""
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"--out {self.folder} is a file. Name a folder.")
-        if (self.folder / _LOCK).exists() or not any(self.folder.glob("*")):
+        if (self.folder / LOCK).exists() or not any(self.folder.glob("*")):
             return
         try:
             self.sweep()
@@ -58,7 +59,7 @@ class Store:
         self.require_usable()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / _LOCK).open("a")
+            lock = (self.folder / LOCK).open("a")
         except OSError as error:
             raise InputError(f"Cannot write to {self.folder}: {error.strerror}.") from None
         with lock:
@@ -73,11 +74,11 @@ class Store:
             yield
 
     def sweep(self) -> Sweep:
-        path = self.folder / _INDEX
+        path = self.folder / INDEX
         try:
             return serial.parse(Sweep, self._read(path)["sweep"])
         except OSError:
-            raise InputError(f"{self.folder} is not a sweep folder: it has no readable {_INDEX}.") from None
+            raise InputError(f"{self.folder} is not a sweep folder: it has no readable {INDEX}.") from None
         except _DAMAGED:
             raise InputError(
                 f"{path} is damaged. Run the sweep again with the same --out to rebuild it."
@@ -85,11 +86,11 @@ class Store:
 
     def earlier_sweep(self) -> Sweep | None:
         with suppress(OSError, *_DAMAGED):
-            return serial.parse(Sweep, self._read(self.folder / _INDEX)["sweep"])
+            return serial.parse(Sweep, self._read(self.folder / INDEX)["sweep"])
         return None
 
     def save_sweep(self, sweep: Sweep) -> None:
-        self._write(self.folder / _INDEX, {"sweep": sweep})
+        self._write(self.folder / INDEX, {"sweep": sweep})
 
     def path(self, trial_id: str, replica: int = 0) -> Path:
         return self.folder / (f"noise/{trial_id}-{replica}.json" if replica else f"trials/{trial_id}.json")

@@ -11,7 +11,7 @@ from ..scheduling.local import this_machine
 from ..scheduling.pool import Pool
 from ..sweep import Machine, Sweep
 from ..workers import serial
-from ..workers.spec import Spec, Wrap
+from ..workers.spec import Wrap
 
 
 def named_without_hardware(sweep: Sweep) -> Sweep:
@@ -41,7 +41,7 @@ def dry_run(sweep: Sweep) -> int:
     by_spec = {serial.dumps(replace(trial.spec, device="cpu")): trial for trial in sweep.trials}
     for work, found in looks:
         for spec, tree in zip(work.options["specs"], found.wrap_trees, strict=False):
-            trial = by_spec[serial.dumps(serial.parse(Spec, spec))]
+            trial = by_spec[serial.dumps(spec)]
             if trial.spec.wrap != Wrap():
                 print(f"\n{trial.recipe} {wording.variant(trial)}", *(f"  {line}" for line in tree), sep="\n")
     return 0

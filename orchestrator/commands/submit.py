@@ -1,7 +1,6 @@
 """`orchestrate submit`: runs a config's grid as a Ray job, and brings the results back."""
 
 import hashlib
-import re
 import shutil
 import uuid
 from argparse import Namespace
@@ -22,7 +21,7 @@ from ..submission.jobs_api import Job, JobsApi, Unreachable
 from ..submission.receipt import Receipt, receipt_in, sweep_id_of
 from ..submission.receiving import Receiver
 from ..sweep import Sweep
-from .sweep import with_budget
+from .sweep import folder_stem, with_budget
 
 
 def run(arguments: Namespace) -> int:
@@ -54,8 +53,7 @@ def run(arguments: Namespace) -> int:
 
 def _usual_folder(name: str, words: list[str]) -> Path:
     """The same for the same command, so that giving it again resumes."""
-    stem = re.sub(r"[^\w.-]+", "-", name)[:40]
-    return Path("sweeps", f"{stem}-{hashlib.sha256(repr(words).encode()).hexdigest()[:8]}")
+    return Path("sweeps", f"{folder_stem(name)}-{hashlib.sha256(repr(words).encode()).hexdigest()[:8]}")
 
 
 def _earlier_job(api: JobsApi, sweep: Sweep, store: Store) -> Job | None:

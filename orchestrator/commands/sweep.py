@@ -49,8 +49,12 @@ def run_and_print(sweep: Sweep, out: Path | None, address: str | None) -> Result
     return results
 
 
+def folder_stem(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name)[:40]
+
+
 def _new_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", name)[:40] + datetime.now().strftime("-%Y%m%d-%H%M%S")
+    stem = folder_stem(name) + datetime.now().strftime("-%Y%m%d-%H%M%S")
     names = (f"{stem}-{number}" if number else stem for number in count())
     candidates = (lasting_folder(name) if is_in_a_job() else Path("sweeps", name) for name in names)
     return next(folder for folder in candidates if not folder.exists())

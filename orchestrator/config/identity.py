@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..recipes import catalog
+from ..store import INDEX, LOCK
 from ..sweep import Machine, Sweep, Trial
 from ..workers import serial
 from ..workers.spec import Spec, Train, Wrap
@@ -54,7 +55,7 @@ def files_under(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     for folder, children, names in os.walk(path):
-        is_sweep = "sweep.json" in names and ("trials" in children or ".orchestrate.lock" in names)
+        is_sweep = INDEX in names and ("trials" in children or LOCK in names)
         children[:] = [] if is_sweep else sorted(c for c in children if c[0] != "." and c != "__pycache__")
         yield from (Path(folder, name) for name in sorted(names) if name[0] != "." and not is_sweep)
 

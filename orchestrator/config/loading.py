@@ -75,11 +75,10 @@ def _trials(axes: Axes, points: list[Point], folders: list[Path], local: bool) -
                 return paths.locate_recipe(value, places, local or not points[0].get("pip"))
             return paths.locate_input(key, value, places, local)
 
-    varied = {key for key, values in axes.values.items() if len(values) > 1}
-    varied |= {key for rule in axes.include for key in rule}
-    shown = varied | axes.swept | {key for key in axes.values if key.startswith("wrap.")}
+    varied = axes.swept | {key for rule in axes.include for key in rule}
+    shown = varied | {key for key in axes.values if key.startswith("wrap.")}
     shown = {key for key in shown if not keys.is_sweep_wide(key)}
-    force_lr = "train.lr" in axes.overridden | axes.swept | varied
+    force_lr = "train.lr" in axes.overridden | varied
     trials, idle_everywhere = [], set(axes.overridden) - set(specs.MODULE_KEYS)
     for point in points:
         path_keys = ("recipe", *paths.INPUT_KEYS, *paths.WEIGHT_KEYS)

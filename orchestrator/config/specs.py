@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+from ..judging.verdicts import is_reference
 from ..recipes import catalog
 from ..recipes.errors import InputError
 from ..sweep import Trial
@@ -102,12 +103,12 @@ def _require_consistent(spec: Spec) -> None:
 def twin_of(trial: Trial) -> Trial | None:
     """The same run in strict fp32. None for a trial that is one."""
     spec, plain = trial.spec, Train()
+    if is_reference(spec):
+        return None
     train = replace(
         spec.train, **{key: getattr(plain, key) for key in section(dict.fromkeys(SCALER_KEYS), "train")}
     )
     exact = spec.wrap.reduce_dtype in (None, "float32")
-    if spec.precision == "fp32" and exact:
-        return None
     wrap = spec.wrap if exact else replace(spec.wrap, reduce_dtype=None)
     spec = replace(spec, precision="fp32", wrap=wrap, train=train, fp32_modules=[], cast_modules=[])
     dropped = (*SCALER_KEYS, *MODULE_KEYS, *(() if exact else ("wrap.reduce_dtype",)))

@@ -10,6 +10,7 @@ from ..config.identity import identified, input_paths, with_digests
 from ..config.paths import locate_recipe
 from ..errors import MachineryError
 from ..judging.results import Result, Results, result_of
+from ..judging.verdicts import FAILURES
 from ..recipes.errors import InputError
 from ..reports import wording
 from ..running import inspection
@@ -17,11 +18,10 @@ from ..running.progress import Progress, say
 from ..running.training import Training
 from ..scheduling.pool import Pool
 from ..scheduling.work import Work
+from ..store import PLAN_FORMAT
 from ..sweep import Fix, Sweep, Trial
 from . import remedies
 from .search import Asking, Cure, Search
-
-PLAN_FORMAT = 1
 
 
 def fix_trials(results: Results, failed: list[Result], address: str | None) -> Iterator[tuple[Result, Fix]]:
@@ -146,7 +146,7 @@ def _why_not(search: Search) -> str:
     baseline = search.baseline
     assert baseline
     fault = baseline.judgement.fault
-    if baseline.verdict not in ("broken", "degraded"):
+    if baseline.verdict not in FAILURES:
         return f"With today's recipe, data and machine it is {baseline.verdict}. Run the sweep again."
     if fault and fault.kind in remedies.BEYOND_PRECISION:
         return remedies.BEYOND_PRECISION[fault.kind]

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from ..recipes.errors import InputError
+from ..store import PLAN_FORMAT
 from ..workers.precision import islands
 from ..workers.precision.modes import MODES, mode_name
 from ..workers.tensors import HALF
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_NEWEST_FORMAT = 1
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -72,7 +72,7 @@ def _read(plan: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]
         raise InputError(
             "This is not a plan: it names no precision. `orchestrate fix` writes plans to DIR/plans."
         )
-    if content.get("format", 1) > _NEWEST_FORMAT:
+    if content.get("format", 1) > PLAN_FORMAT:
         raise InputError(
             f"The plan has format {content['format']}, from a newer orchestrate. Upgrade to apply it."
         )

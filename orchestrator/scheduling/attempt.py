@@ -96,10 +96,7 @@ class Attempt:
         """None until it has ended."""
         if self.waiting and time.monotonic() < self._deadline:
             return None
-        telling = [
-            outcome for index, outcome in sorted(self._outcomes.items()) if index <= 0 or outcome.trouble
-        ]
-        return most_telling(telling)
+        return most_telling(self._outcomes)
 
     def close(self) -> None:
         for unfinished in self.waiting:

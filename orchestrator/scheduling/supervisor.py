@@ -134,9 +134,7 @@ def _watch(share: Share, selector: selectors.BaseSelector) -> Generator[list[Eve
             events, reported = [], time.monotonic()
     if events:
         yield events
-    # Only rank 0's measurements are whole, so another's count only where it failed.
-    telling = [outcome for rank, outcome in sorted(outcomes.items()) if rank == 0 or outcome.trouble]
-    return replace(most_telling(telling or list(outcomes.values())), imported=imported)
+    return replace(most_telling(outcomes), imported=imported)
 
 
 def _messages(connection: socket.socket, unread: bytearray) -> Iterator[Event]:

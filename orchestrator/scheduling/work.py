@@ -37,8 +37,8 @@ class Outcome:
         return self.result is None or self.result.get("status", "finished") != "finished"
 
 
-def most_telling(outcomes: list[Outcome]) -> Outcome:
-    """Of the ranks' outcomes, rank 0's first. When one rank goes, the others only report that it went."""
+def most_telling(outcomes: dict[int, Outcome]) -> Outcome:
+    """Of the outcomes by rank or by node. When one rank goes, the others only report that it went."""
 
     def order(outcome: Outcome) -> int:
         if outcome.result is None:
@@ -47,7 +47,9 @@ def most_telling(outcomes: list[Outcome]) -> Outcome:
             return 0
         return 4 if any(word in outcome.result["reason"] for word in ("gloo", "NCCL", "Dist")) else 3
 
-    return min(outcomes, key=order)
+    # Only rank 0's measurements are whole, so another's count only where it failed.
+    telling = [outcome for index, outcome in sorted(outcomes.items()) if index == 0 or outcome.trouble]
+    return min(telling or outcomes.values(), key=order)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 
 from ..running.training import is_settled
-from ..store import Store
+from ..store import INDEX, Store
 
-INDEX = "sweep.json"
 _NAME = re.compile(
     r"sweep\.json|logs/\w+\.log|trials/(?P<trial>\w+)\.json|noise/(?P<twin>\w+)-(?P<replica>\d+)\.json",
     re.ASCII,

@@ -14,7 +14,7 @@ from ..recipes.errors import InputError
 from ..running.sweeping import run_sweep
 from ..scheduling.connection import lasting_folder
 from ..scheduling.pool import Pool
-from ..store import Store
+from ..store import INDEX, Store
 from ..sweep import Sweep, Tracking
 from . import contents, parcel, transcript
 
@@ -76,5 +76,5 @@ def _run(sweep: Sweep, store: RelayingStore, here: Path) -> int:
 
 def _resend(store: RelayingStore, with_index: bool) -> None:
     for name, text in contents.files_of(store):
-        if with_index or name != contents.INDEX:
+        if with_index or name != INDEX:
             store.relay(name=name, text=text)

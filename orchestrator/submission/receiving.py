@@ -4,7 +4,7 @@ import time
 
 from ..errors import MachineryError
 from ..running.progress import say
-from ..store import Store
+from ..store import INDEX, Store
 from . import contents, sending, transcript
 from .jobs_api import Job, JobsApi, Unreachable
 
@@ -74,8 +74,8 @@ class Receiver:
                 self.cluster_folder = item["folder"]
             elif "ended" in item:
                 self.code, self.message = item["ended"], item["message"]
-            elif item["name"] != contents.INDEX or not self._keep_index:
-                self.has_index |= item["name"] == contents.INDEX
+            elif item["name"] != INDEX or not self._keep_index:
+                self.has_index |= item["name"] == INDEX
                 contents.take(self._store, item["name"], item["text"])
         return self.code is not None
 

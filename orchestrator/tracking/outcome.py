@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..reports.wording import command_line, override
+from ..reports.wording import command_line, counted, override
 from ..sweep import Tracking
 
 
@@ -25,7 +25,7 @@ class Outcome:
                 f"W&B: not everything was published. {self.problem}",
                 f"No result is lost. To try again: {command(tracking.mode)}",
             ]
-        runs = f"{self.runs:,} run{'s' * (self.runs != 1)} and a summary"
+        runs = f"{counted(self.runs, 'run')} and a summary"
         if tracking.mode == "offline":
             return [f"W&B: {runs} are in {folder / 'wandb'}", f"To send them: {command('online')}"]
         return [f"W&B: {runs} are at {self.workspace}"]
