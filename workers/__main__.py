@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         return 2
     try:
         stored = json.loads(Path(arguments[0]).read_bytes())
-        spec = serial.parse(Spec, stored.get("spec", stored))
+        spec = serial.parse(Spec, stored.get("spec", stored), strict=True)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         print(f"{arguments[0]} is not a trial's spec: {error!r}", file=sys.stderr)
         return 2
