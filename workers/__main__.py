@@ -35,7 +35,8 @@ def main(arguments: list[str]) -> int:
     # torchrun's own store has MASTER_PORT.
     port = int(os.environ.get("MASTER_PORT", 0)) + 1
     rendezvous = f"{os.environ['MASTER_ADDR']}:{port}" if spec.world_size > 1 else None
-    job = Job(spec, rank=int(os.environ.get("RANK", 0)), rendezvous=rendezvous)
+    rank, gpu = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    job = Job(spec, rank=rank, rendezvous=rendezvous, gpu=gpu)
     with redirect_stdout(sys.stderr):
         result = run_job(job)
     if job.rank == 0:

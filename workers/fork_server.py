@@ -19,6 +19,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import traceback
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
@@ -209,13 +210,18 @@ def _run(request: dict[str, Any], connection: socket.socket, texts: dict[str, by
         _pin_sources(texts)
         _keep_temporary_folders_in(Path(request["log"]).parent)
 
+        from .jobs.activity import reporting_activity
         from .jobs.dispatch import run_job
         from .schema.messages import decode, encode
 
-        def send(message: Any) -> None:
-            connection.sendall(json.dumps(encode(message)).encode() + b"\n")
+        one_at_a_time = threading.Lock()
 
-        reply = run_job(decode(request["job"]), send)
+        def send(message: Any) -> None:
+            with one_at_a_time:
+                connection.sendall(json.dumps(encode(message)).encode() + b"\n")
+
+        with reporting_activity(send):
+            reply = run_job(decode(request["job"]), send)
         sys.stdout.flush()
         send(reply)
         connection.recv(1)  # other ranks may still be reading from this one

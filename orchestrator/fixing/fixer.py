@@ -59,7 +59,7 @@ class _Fixer:
     def __init__(self, results: Results, sweep: Sweep, executor: Executor) -> None:
         self._store, self._sweep, self._executor = results.store, sweep, executor
         self._new_seed = max(trial.spec.seed for trial in results.sweep.trials) + 1
-        self._training = Training(sweep, self._store, executor, Progress(counting=False))
+        self._training = Training(sweep, self._store, executor, Progress())
 
     def run(self, failed: list[Result]) -> Iterator[tuple[Result, Fix | MachineryError]]:
         searches = [Search(result.trial, self._new_seed) for result in failed]
@@ -84,8 +84,9 @@ class _Fixer:
     def _search(self, works: dict[int, Work], failed: list[Result]) -> dict[int, Any]:
         for index, work in works.items():
             assert isinstance(work.request, SearchRequest)
-            say(f"Replaying step {work.request.step} of {wording.title(failed[index].trial)}")
-        outcomes = dict(self._executor.run_all(list(works.values()))) if works else {}
+            work.title = wording.title(failed[index].trial)
+            say(f"Replaying step {work.request.step} of {work.title}")
+        outcomes = dict(self._executor.run_all(list(works.values()), Progress().follow))
         return {index: outcomes[work].reply for index, work in works.items()}
 
     def _train(self, asked: dict[int, list[Trial]]) -> dict[int, Any]:

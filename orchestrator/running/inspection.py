@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..config import keys
@@ -15,6 +16,7 @@ from ..scheduling.work import Work
 from ..workers.schema.messages import Failure, Inspection, InspectRequest
 from ..workers.schema.spec import PLAN_KEYS, Spec
 from .console import say
+from .progress import Progress
 
 Found = list[tuple[InspectRequest, Inspection]]
 
@@ -56,7 +58,7 @@ def _inspections(trials: Iterable[Trial], trees: bool, check_keys: bool) -> list
         if values - seen and (len(works) < _MOST_LOOKS or repr((first.recipe, ())) not in seen):
             seen |= values
             request = InspectRequest([first, *others], list(own_keys(first)) if check_keys else [], trees)
-            works.append(Work(first, request, urgent=True))
+            works.append(Work(first, request, f"A look at {Path(first.recipe).name}", urgent=True))
     return works
 
 
@@ -64,7 +66,7 @@ def look(trials: list[Trial], executor: Executor, trees: bool = False, check_key
     """Raises for bad input. A recipe that raises or crashes later than its import is left to its trials."""
     found = []
     works = _inspections(trials, trees, check_keys)
-    for work, outcome in executor.inspect(works, sure_to_pass=nothing_to_doubt(trials)):
+    for work, outcome in executor.inspect(works, Progress().follow, sure_to_pass=nothing_to_doubt(trials)):
         reply = outcome.reply
         if isinstance(reply, Failure) and reply.bad_input:
             raise InputError(reply.reason)

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from ..errors import InputError
 from ..scheduling.executor import Executor
@@ -12,6 +13,7 @@ from ..workers.schema import serial
 from ..workers.schema.messages import Failure, PlanRequest, Predicted, Prediction
 from ..workers.schema.modes import MODES
 from ..workers.schema.spec import SCALER_KEYS, Spec, Train
+from .progress import Progress
 
 # A process pays for its imports and its model once, so it takes at least so many set-ups.
 _SET_UPS_A_PROCESS = 4
@@ -61,7 +63,7 @@ def _run(request: PlanRequest, indices: list[int], executor: Executor) -> Iterat
 
     def add(chunk: list[int]) -> None:
         specs = [replace(request.specs[index], device="cpu") for index in chunk]
-        work = Work(specs[0], replace(request, specs=specs))
+        work = Work(specs[0], replace(request, specs=specs), f"Predictions for {Path(specs[0].recipe).name}")
         waiting[work] = chunk
         executor.add(work)
 
@@ -72,7 +74,7 @@ def _run(request: PlanRequest, indices: list[int], executor: Executor) -> Iterat
         processes = max(1, min(_PROCESSES, len(members) // _SET_UPS_A_PROCESS))
         for start in range(processes):
             add(members[start::processes])
-    for update in executor.run() if waiting else ():
+    for update in Progress().follow(executor.run()):
         if isinstance(update, Progressed):
             for event in update.events:
                 if isinstance(event, Predicted):

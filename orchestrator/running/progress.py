@@ -2,12 +2,15 @@
 
 import sys
 import time
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from ..definitions import Trial
 from ..judging.verdicts import Judgement
 from ..reports import wording
-from ..workers.schema.messages import Event, Stepped
+from ..scheduling.work import Ended, News, Progressed, Started, Update, Work
+from ..workers.schema.messages import Doing, Stepped
 from .console import is_shown, say
 
 _HEARTBEAT = 30.0  # seconds of silence in a plain log
@@ -15,26 +18,40 @@ _SHOWN = 8
 _WIDTH = 80
 
 
+@dataclass
+class _State:
+    step: str = ""
+    activity: str = "waiting for a worker"
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.step, self.activity))) or "computing"
+
+
 class Progress:
-    def __init__(self, counting: bool = True) -> None:
-        """`counting=False` where the number of trials is not known in advance."""
+    def __init__(self, counting: bool = False) -> None:
+        """`counting` where the number of trials is known in advance."""
         self._counting = counting
         self.total = self.done = 0
-        self._running: dict[tuple[str, int], tuple[Trial, str]] = {}
+        self._running: dict[Work, _State] = {}
         self._spoke = time.monotonic()
         self._live: Any = None
 
-    def started(self, trial: Trial) -> None:
-        self._running[trial.id, trial.spec.replica] = (trial, "starting")
-
-    def event(self, trial: Trial, event: Event) -> None:
-        if isinstance(event, Stepped):
-            limit = trial.spec.train.step_limit
-            state = f"step {event.step + 1}{f'/{limit}' if limit else ''}, loss {event.record.loss:.4g}"
-            self._running[trial.id, trial.spec.replica] = (trial, state)
-
-    def finished(self, trial: Trial) -> None:
-        self._running.pop((trial.id, trial.spec.replica), None)
+    def follow(self, updates: Iterable[Update | None]) -> Generator[Update | None, None, None]:
+        """Hands an executor's updates on, and shows them meanwhile."""
+        try:
+            for update in updates:
+                if isinstance(update, Started):
+                    self._running[update.work] = _State()
+                elif isinstance(update, Progressed):
+                    self._note(update.work, update.events)
+                elif isinstance(update, Ended):
+                    self._running.pop(update.work, None)
+                yield update
+                self._show()
+        finally:
+            if self._live:
+                self._live.stop()
+                self._live = None
 
     def judged(self, trial: Trial, judgement: Judgement) -> None:
         self.done += 1
@@ -44,7 +61,16 @@ class Progress:
         say(line + fault if len(line + fault) <= _WIDTH else line)
         self._spoke = time.monotonic()
 
-    def tick(self) -> None:
+    def _note(self, work: Work, news: list[News]) -> None:
+        state, limit = self._running[work], work.spec.train.step_limit
+        for event in news:
+            if isinstance(event, Doing):
+                state.activity = event.activity
+            elif isinstance(event, Stepped):
+                step = f"step {event.step + 1}/{limit}" if limit else f"step {event.step + 1}"
+                state.step = f"{step}, loss {event.record.loss:.4g}"
+
+    def _show(self) -> None:
         if self._live or (is_shown() and sys.stderr.isatty()):
             self._draw()
         elif time.monotonic() - self._spoke > _HEARTBEAT:
@@ -52,13 +78,9 @@ class Progress:
             say("\n".join(self._lines()))
 
     def _lines(self) -> list[str]:
-        running = list(self._running.values())
-        lines = []
-        for trial, state in running[:_SHOWN]:
-            aside = " (noise run)" if trial.spec.replica else ""
-            lines.append(f"  {wording.title(trial)}{aside}: {state}")
+        lines = [f"  {work.title}: {state}" for work, state in list(self._running.items())[:_SHOWN]]
         done = f"{self.done} of {self.total} done, " if self._counting else ""
-        return [f"{done}{len(running)} running", *lines]
+        return [f"{done}{len(self._running)} running", *lines]
 
     def _draw(self) -> None:
         from rich.console import Console
@@ -71,8 +93,3 @@ class Progress:
             )
             self._live.start()
         self._live.update(Text("\n".join(self._lines()), no_wrap=True, overflow="ellipsis"))
-
-    def close(self) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None

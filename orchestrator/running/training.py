@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING
 from ..config.identity import Namer, measuring_version
 from ..definitions import Fix, Sweep, Trial
 from ..judging.results import judge_stored
+from ..reports import wording
 from ..scheduling.executor import Executor
 from ..scheduling.work import Ended, News, Outcome, Printed, Progressed, Started, Work
 from ..store import Store
-from ..workers.schema.messages import Event, Failure, Stepped, TrainRequest
+from ..workers.schema.messages import Doing, Event, Failure, Stepped, TrainRequest
 from ..workers.schema.records import Fault, Measurements
 from .lineage import Lineages
 from .progress import Progress
@@ -67,8 +69,8 @@ class Training:
         if not self._waiting:
             return
         self._release()
-        try:
-            for update in self._executor.run():
+        with closing(self._progress.follow(self._executor.run())) as updates:
+            for update in updates:
                 if isinstance(update, Started):
                     self._started(update.work)
                 elif isinstance(update, Progressed):
@@ -76,9 +78,6 @@ class Training:
                 elif isinstance(update, Ended):
                     self._ended(update.work, update.outcome)
                     self._release()
-                self._progress.tick()
-        finally:
-            self._progress.close()
 
     def _release(self) -> None:
         for work in self._waiting:
@@ -95,14 +94,14 @@ class Training:
         if train.checkpoint_every or train.save_weights:
             base = self._sweep.resources.checkpoint_dir or self._store.folder / "checkpoints"
             folder = str(Path(base, trial.id).absolute())
-        work = Work(trial.spec, TrainRequest(folder), urgent=bool(trial.spec.replica))
+        title = wording.title(trial) + (" (noise run)" if trial.spec.replica else "")
+        work = Work(trial.spec, TrainRequest(folder), title, urgent=bool(trial.spec.replica))
         work.former_ids = self._former_ids.get(trial.id, [])
         self._trial_of[work] = trial
         self._waiting.append(work)
 
     def _started(self, work: Work) -> None:
         trial, self._steps[work] = self._trial_of[work], []
-        self._progress.started(trial)
         if self.tracker and not trial.spec.replica:
             self.tracker.started(trial)
 
@@ -111,11 +110,10 @@ class Training:
         for event in news:
             if isinstance(event, Printed):
                 self._save_log(trial, event.log)
-                continue
-            self._steps[work].append(event)
-            self._progress.event(trial, event)
-            if self.tracker and not trial.spec.replica:
-                self.tracker.event(trial, event)
+            elif not isinstance(event, Doing):
+                self._steps[work].append(event)
+                if self.tracker and not trial.spec.replica:
+                    self.tracker.event(trial, event)
 
     def _save_log(self, trial: Trial, log: str) -> None:
         if log and not trial.spec.replica:
@@ -134,7 +132,6 @@ class Training:
             self._store.save(trial, measured)
         self._save_log(trial, outcome.log + measured.traceback)
         self._pending.discard((trial.id, trial.spec.replica))
-        self._progress.finished(trial)
         if self.tracker and not trial.spec.replica:
             self.tracker.finished(trial)
         for trial_id in (trial.id, *self._dependants[trial.id]):

@@ -1,13 +1,15 @@
 """What a command may ask of the place where its jobs run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
 from ..definitions import Machine, Sweep
 from .scheduler import Nodes, Scheduler
 from .work import Ended, Outcome, Update, Work
+
+Follow = Callable[[Iterable[Update | None]], Iterable[Update | None]]  # sees the updates, and hands them on
 
 
 class Executor(ABC):
@@ -54,15 +56,17 @@ class Executor(ABC):
     def close(self) -> None:
         self._cleanup.close()
 
-    def run_all(self, works: list[Work]) -> Iterator[tuple[Work, Outcome]]:
+    def run_all(self, works: list[Work], follow: Follow = iter) -> Iterator[tuple[Work, Outcome]]:
         """Yields each one's outcome, in the order in which they end."""
         for work in works:
             self.add(work)
-        for update in self.run():
+        for update in follow(self.run()):
             if isinstance(update, Ended):
                 yield update.work, update.outcome
 
-    def inspect(self, works: list[Work], sure_to_pass: bool = False) -> list[tuple[Work, Outcome]]:
+    def inspect(
+        self, works: list[Work], follow: Follow, sure_to_pass: bool = False
+    ) -> list[tuple[Work, Outcome]]:
         """Runs the looks that precede all trials. If they are sure to pass, it may start up meanwhile."""
-        outcomes = dict(self.run_all(works))
+        outcomes = dict(self.run_all(works, follow))
         return [(work, outcomes[work]) for work in works]

@@ -39,7 +39,8 @@ _LONGEST_TEMP_PATH = 16  # Ray puts sockets below it, and their paths end at 107
 
 def _modules_for(specs: Iterable[Spec], directory: str) -> list[str]:
     """What the jobs would each import: first what a look at a recipe needs, then what training adds."""
-    modules, later = [f"{_PACKAGE.name}.workers.jobs.dispatch"], ["torch._dynamo"]
+    modules = [f"{_PACKAGE.name}.workers.jobs.{name}" for name in ("dispatch", "activity")]
+    later = ["torch._dynamo"]
     for recipe, backend, shard in dict.fromkeys((s.recipe, s.wrap.backend, s.wrap.shard) for s in specs):
         sources = sources_of(recipe, directory)
         if catalog.is_ours(recipe):

@@ -71,7 +71,7 @@ class _OneNode(Nodes):
         share, cards = self._share_of(work), []
         if work.spec.device == "cuda":  # the scheduler starts no more ranks than there are cards
             cards = [self._free_cards.pop(0) for _ in range(work.ranks)]
-            share = replace(share, environment={"CUDA_VISIBLE_DEVICES": ",".join(cards)})
+            share = replace(share, cards=cards)
         attempt = _ThreadAttempt(work, on_close=lambda: self._free_cards.extend(cards))
         Thread(target=self._supervise, args=(attempt, share), daemon=True).start()
         return attempt

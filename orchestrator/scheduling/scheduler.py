@@ -69,6 +69,7 @@ class Scheduler:
         self._queues: dict[int, list[tuple[bool, int, int, Work]]] = defaultdict(list)  # by number of ranks
         self._order = count()
         self._running: list[Attempt] = []
+        self._last_tries: list[Work] = []
         self._short_since: dict[int, float] = {}
         self._passed_over_since: dict[int, float] = {}
 
@@ -77,7 +78,9 @@ class Scheduler:
         heapq.heappush(self._queues[work.ranks], (not work.urgent, -steps, next(self._order), work))
 
     def run(self) -> Iterator[Update | None]:
-        while self._running or any(self._queues.values()):
+        while (busy := self._running or any(self._queues.values())) or self._last_tries:
+            if not busy:
+                self.add(self._last_tries.pop(0))
             updates = self._collect()
             updates += self._dispatch()  # before the caller looks at results, so that no core waits for it
             yield from updates
@@ -95,11 +98,16 @@ class Scheduler:
         self._running.remove(attempt)
         attempt.close()
         _log.debug("Ended %s: %s", attempt.work, getattr(outcome.reply, "reason", "") or "done")
-        if outcome.lost and attempt.work.attempts <= self._resources.retries:
-            attempt.work.urgent = True
-            self.add(attempt.work)
-            return []
-        return [Ended(attempt.work, outcome)]
+        work = attempt.work
+        if not outcome.lost or work.attempts > self._resources.retries:
+            return [Ended(work, outcome)]
+        if 0 < work.attempts == self._resources.retries:
+            # Another trial may be what takes the node's memory, so the last try waits until it can run alone.
+            self._last_tries.append(work)
+        else:
+            work.urgent = True
+            self.add(work)
+        return []
 
     def _dispatch(self) -> list[Update]:
         nodes = self._nodes.node_ids()

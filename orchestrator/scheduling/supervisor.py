@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..definitions import Resources
 from ..workers.schema import checkpoint_files, serial
-from ..workers.schema.messages import Event, Imported, Job, Reply, decode, encode
+from ..workers.schema.messages import Doing, Event, Imported, Job, Reply, decode, encode
 from .job_log import JobLog
 from .work import News, Outcome, Printed, Work, most_telling, no_reply
 
@@ -37,6 +37,8 @@ class Share:
     import_paths: list[str] = field(default_factory=list)  # such as the root of the recipe's project
     rendezvous: str | None = None  # where the ranks are on several nodes
     environment: dict[str, str] = field(default_factory=dict)
+    cards: list[str] = field(default_factory=list)  # the GPUs of its ranks
+    cards_on_node: list[str] = field(default_factory=list)  # with those of the job's other shares here
 
 
 class _Clock:
@@ -54,13 +56,14 @@ class _Clock:
         )
         self._last_step += waited
 
-    def overrun(self) -> str | None:
+    def overrun(self, activity: str) -> str | None:
         now, limit = time.monotonic(), self._resources.timeout
+        aside = f" It was {activity}." if activity else ""
         if limit and now - self._started > limit:
-            return f"Timed out after {limit:g} s (resources.timeout)."
+            return f"Timed out after {limit:g} s (resources.timeout).{aside}"
         stall = self._resources.stall_timeout or self._stall_limit or max(_START_LIMIT, limit or 0)
         if now - self._last_step > stall:
-            return f"Timed out: no step finished in {stall:.0f} s (resources.stall_timeout)."
+            return f"Timed out: no step finished in {stall:.0f} s (resources.stall_timeout).{aside}"
         return None
 
 
@@ -102,9 +105,13 @@ def _take_over_checkpoints(share: Share) -> None:
 def _request(share: Share, rank: int, log: Path) -> bytes:
     work = share.work
     rendezvous = share.rendezvous or (str(log.with_name("ranks")) if work.ranks > 1 else None)
-    job = encode(Job(work.spec, work.request, rank, rendezvous, share.resources.cpus))
+    job, environment = Job(work.spec, work.request, rank, rendezvous, share.resources.cpus), share.environment
+    if share.cards:  # NCCL links only GPUs that a process can see, so it sees all of the job's on this node
+        visible = sorted({*share.cards, *share.cards_on_node})
+        job = replace(job, gpu=visible.index(share.cards[share.ranks.index(rank)]))
+        environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
     places = {"log": str(log), "directory": share.directory, "import_paths": share.import_paths}
-    return serial.dumps({"job": job, "environment": share.environment} | places).encode() + b"\n"
+    return serial.dumps({"job": encode(job), "environment": environment} | places).encode() + b"\n"
 
 
 def _watch(
@@ -112,7 +119,8 @@ def _watch(
 ) -> Generator[list[News], None, Outcome]:
     clock, kills_before = _Clock(share.resources), _kills_for_memory()
     outcomes: dict[int, Outcome] = {}
-    events: list[News] = []
+    activity = "importing libraries"  # the fork server is, until the job says otherwise
+    events: list[News] = [Doing(activity)] if 0 in share.ranks else []
     imported = False
     reported, deadline = time.monotonic(), float("inf")
     while time.monotonic() < deadline:
@@ -125,7 +133,10 @@ def _watch(
                 if isinstance(message, Event):
                     if rank == 0:
                         events.append(message)
-                    clock.stepped()
+                    if not isinstance(message, Doing):
+                        clock.stepped()
+                    elif rank == share.ranks[0]:
+                        activity = message.activity
                     continue
                 outcomes[rank] = (
                     _died(message, kills_before) if isinstance(message, int) else Outcome(message)
@@ -139,7 +150,7 @@ def _watch(
         if len(outcomes) == len(share.ranks):
             time.sleep(0 if 0 in share.ranks else _GRACE / 4)  # rank 0 may still be reading from these
             break
-        if overrun := clock.overrun():
+        if overrun := clock.overrun(activity):
             outcomes[-1] = no_reply(overrun)
             break
         log.keep_small()

@@ -12,6 +12,7 @@ from ..workers.schema.spec import Spec
 class Work:
     spec: Spec
     request: Request = field(default_factory=TrainRequest)
+    title: str = ""  # for the display of progress
     urgent: bool = False  # other work waits for it
     attempts: int = 0
     former_ids: list[str] = field(default_factory=list)  # its checkpoints may be in folders of these names

@@ -75,7 +75,7 @@ def join(job: Job) -> Ranks:
         raise RuntimeError("device=cuda, but torch finds no GPU on this node.")
     device = torch.device("cpu")
     if spec.device == "cuda":
-        device = torch.device("cuda", job.rank % torch.cuda.device_count())
+        device = torch.device("cuda", job.gpu)
         torch.cuda.set_device(device)
     if spec.world_size > 1 or spec.wrap.shard != "none":
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -64,11 +64,17 @@ class Job:
     rank: int = 0
     rendezvous: str | None = None  # host:port of rank 0, or the path of a file that all ranks can reach
     threads: int = 1
+    gpu: int = 0  # its place among the visible ones
 
 
 @dataclass(frozen=True)
 class Imported:
     """The recipe was imported, so whatever goes wrong later is for its trials to report."""
+
+
+@dataclass(frozen=True)
+class Doing:
+    activity: str  # such as "building the model"; empty for the job's plain work
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ class Predicted:
     prediction: Prediction
 
 
-Event = Imported | Stepped | Validated | Predicted
+Event = Imported | Doing | Stepped | Validated | Predicted
 
 
 @dataclass(frozen=True)

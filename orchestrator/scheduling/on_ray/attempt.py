@@ -15,7 +15,7 @@ from . import remote
 
 # Ray would retry a crashed task unasked, and end a worker after each GPU task.
 _run_share = ray.remote(max_retries=0, max_calls=0, num_returns="streaming")(remote.run_share)
-_free_address = ray.remote(num_cpus=0, max_retries=0)(remote.free_address)
+_find_seat = ray.remote(num_cpus=0, max_retries=0, max_calls=0)(remote.find_seat)
 _SILENT_NODE = 45.0  # Ray needs about this long to declare a node dead, which another's error may stem from
 _OTHER_SHARES = 3.0
 
@@ -31,15 +31,17 @@ class RayAttempt(Attempt):
         self._nodes = self.work.ranks // per_node
         self._outcomes: dict[int, Outcome] = {}
         self._deadline = float("inf")
-        self.waiting: dict[Any, int] = {}  # what to wait on, and the node that it speaks for
+        self.waiting: dict[Any, int] = {}  # what to wait on, and the share that it speaks for
+        self._seats: dict[int, remote.Seat] = {}
         self._group = None
         if self._nodes > 1:
             labels = [{"ray.io/node-id": home} for home in homes]
             self._group = placement_group([demand] * self._nodes, bundle_label_selector=labels or None)
-            # This task starts once every node is reserved.
-            self.waiting[_free_address.options(**self._placed(0)).remote()] = -1
+            for index in range(self._nodes):  # these tasks start once every node is reserved
+                options = {"num_gpus": demand.get("GPU", 0)} | self._placed(index)
+                self.waiting[_find_seat.options(**options).remote()] = index
         else:
-            self._launch(None)
+            self._launch()
 
     @property
     def is_held_up(self) -> bool:
@@ -52,7 +54,7 @@ class RayAttempt(Attempt):
             return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self._homes[0], soft=True)}
         return {}
 
-    def _launch(self, rendezvous: str | None) -> None:
+    def _launch(self) -> None:
         custom = {name: amount for name, amount in self._demand.items() if name not in ("CPU", "GPU")}
         reserved = {
             "num_cpus": self._demand["CPU"],
@@ -61,16 +63,20 @@ class RayAttempt(Attempt):
         }
         for index in range(self._nodes):
             ranks = range(index * self._per_node, (index + 1) * self._per_node)
-            share = replace(self._share, ranks=ranks, rendezvous=rendezvous)
-            self.waiting[_run_share.options(**reserved, **self._placed(index)).remote(share, self._run)] = (
-                index
-            )
+            share = replace(self._share, ranks=ranks)
+            if seats := self._seats:
+                beside = [seat for seat in seats.values() if seat.node_id == seats[index].node_id]
+                cards = [card for seat in beside for card in seat.cards]
+                share = replace(share, rendezvous=seats[0].free_address, cards_on_node=cards)
+            task = _run_share.options(**reserved, **self._placed(index)).remote(share, self._run)
+            self.waiting[task] = index
 
     def read(self, ready: Any) -> list[News]:
         """Takes what one of its tasks has sent, and returns the events in it."""
         index, self._begun = self.waiting[ready], True
+        is_a_share = isinstance(ready, ray.ObjectRefGenerator)
         try:
-            answer = ray.get(ready if index < 0 else next(ready))
+            answer = ray.get(next(ready) if is_a_share else ready)
         except StopIteration:
             answer = no_reply("Its supervisor ended without a word.", lost=True)
         except ray.exceptions.RayError as error:
@@ -81,13 +87,15 @@ class RayAttempt(Attempt):
         if isinstance(answer, list):
             return answer
         # Removing a placement group kills the workers still in it, so there a task is read to its end.
-        if not self._group or index < 0 or index in self._outcomes or answer.lost:
+        if not self._group or not is_a_share or index in self._outcomes or answer.lost:
             del self.waiting[ready]
-        if isinstance(answer, str):
-            self._launch(answer)
+        if isinstance(answer, remote.Seat):
+            self._seats[index] = answer
+            if len(self._seats) == self._nodes:
+                self._launch()
             return []
         answer = self._outcomes.setdefault(index, answer)
-        if index <= 0 or answer.trouble:
+        if index == 0 or answer.trouble:
             wait = _SILENT_NODE if answer.raised else _OTHER_SHARES
             self._deadline = min(self._deadline, time.monotonic() + wait)
         return []

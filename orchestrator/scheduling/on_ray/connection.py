@@ -24,6 +24,7 @@ _PRIVATE = _NO_REPORTS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, as Ray reads it once
+    "RAY_memory_monitor_refresh_ms": "0",  # it cannot see the trials' memory; the kernel takes the right one
     "RAY_enable_metrics_collection": "false",
     "RAY_task_events_report_interval_ms": "0",
 }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ...config.identity import input_paths, with_digests
 from ...definitions import Machine, Sweep
 from .. import bundle
-from ..executor import Executor
+from ..executor import Executor, Follow
 from ..here import Here
 from ..scheduler import Nodes
 from ..work import Outcome, Work
@@ -34,10 +34,12 @@ class PrivateRay(Executor):
     def require_room(self, ranks: int) -> None:
         self._here.require_room(ranks)
 
-    def inspect(self, works: list[Work], sure_to_pass: bool = False) -> list[tuple[Work, Outcome]]:
+    def inspect(
+        self, works: list[Work], follow: Follow, sure_to_pass: bool = False
+    ) -> list[tuple[Work, Outcome]]:
         self._here.server.revive()  # it imports torch while this thread imports Ray
         thread = ThreadPoolExecutor(1)
-        looks = thread.submit(self._here.inspect, works)
+        looks = thread.submit(self._here.inspect, works, follow)
         thread.shutdown(wait=False)
         connection.import_ray(None)
         if sure_to_pass:

@@ -81,23 +81,34 @@ def describe_node(paths: list[str]) -> NodeFacts:
     return NodeFacts(installed_version("torch"), installed_version("transformers"), digests, lacking)
 
 
-def free_address() -> str:
+@dataclass(frozen=True)
+class Seat:
+    """What a placement group has reserved for one share."""
+
+    node_id: str
+    cards: list[str]
+    free_address: str
+
+
+def find_seat() -> Seat:
     with socket.socket() as probe:
         probe.bind((ray.util.get_node_ip_address(), 0))
-        return "{}:{}".format(*probe.getsockname())
+        address = "{}:{}".format(*probe.getsockname())
+    return Seat(ray.get_runtime_context().get_node_id(), _own_cards(), address)
+
+
+def _own_cards() -> list[str]:
+    """CUDA_VISIBLE_DEVICES itself may list the whole node, as under Slurm."""
+    return [str(card) for card in ray.get_gpu_ids()]
 
 
 def run_share(share: Share, run: str) -> Iterator[list[News] | Outcome]:
     """Without a server of the driver's, the share goes to this node's own, and to its copy of the files."""
     if share.work.ranks > 1:
         yield []  # says that it has its resources
-    environment = dict(share.environment)
-    if share.work.spec.device == "cuda":
-        # The variable itself may list the whole node, as under Slurm.
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+    share = replace(share, cards=_own_cards())
     if share.rendezvous and "GLOO_SOCKET_IFNAME" not in os.environ:
-        environment |= _interface()
-    share = replace(share, environment=environment)
+        share = replace(share, environment=_interface())
     if share.server:
         yield from supervise(share)
         return

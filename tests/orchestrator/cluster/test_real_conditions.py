@@ -10,6 +10,7 @@ import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 
@@ -148,6 +149,39 @@ def test_a_job_stopped_on_a_cluster_without_tokens_keeps_its_results_and_fails(o
         wait_until(lambda: not cluster.leftovers())
     assert command.returncode == 1 and f"Job {job} was stopped." in errors
     assert [trial["precision"] for trial in orchestrate.report("out")["trials"]] == ["fp32"]
+
+
+GREEDY_ON_SEED_0 = """
+import time
+
+def loss(model, batch, config):
+    held = torch.ones(2**30) if config.seed == 0 else None
+    time.sleep(2)
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+"""
+
+
+def test_rays_memory_monitor_costs_a_bystander_nothing(orchestrate):
+    orchestrate.recipe(changes=GREEDY_ON_SEED_0)
+    memory = psutil.virtual_memory()
+    threshold = (memory.total - memory.available + 3.5 * 2**30) / memory.total
+    with Cluster() as cluster:
+        cluster.start_head({"num-cpus": 2}, settings={"RAY_memory_usage_threshold": f"{threshold:.3f}"})
+        words = ("precision=fp32", "seed=0,1", "train.steps=4", "--address", cluster.address, "--out", "out")
+        orchestrate("check", "model.py", *words, expect=1, **cluster.environment)
+    greedy, bystander = orchestrate.report("out")["trials"]
+    assert (greedy["verdict"], bystander["verdict"]) == ("error", "stable")
+    assert "It was tried 3 times" in greedy["reason"]
+
+
+def test_a_node_without_a_library_that_every_trial_needs_is_named(orchestrate, bare_python):
+    for entry in Path(bare_python).parents[1].glob("lib/*/site-packages/safetensors*"):
+        entry.unlink()
+    orchestrate.recipe()
+    with Cluster() as cluster:
+        cluster.start_head(python=bare_python)
+        check = ("check", "model.py", "--address", cluster.address)
+        assert "has no safetensors" in orchestrate(*check, expect=2, **cluster.environment).stderr
 
 
 def test_an_autoscaler_is_given_time_to_add_what_it_can(orchestrate):

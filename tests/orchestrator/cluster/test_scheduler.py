@@ -75,6 +75,14 @@ def test_a_lost_trial_is_tried_three_times_and_a_failed_one_once(simulate):
         assert [type(update) for _, update in simulate([1], [1], outcome)] == [Started] * tries + [Ended]
 
 
+def test_the_last_try_of_a_lost_trial_runs_alone(simulate):
+    starts = [
+        (time, u.work) for time, u in simulate([4], [1] * 3, no_reply("", lost=True)) if type(u) is Started
+    ]
+    assert [time // TRIAL_SECONDS for time, _ in starts] == [0, 0, 0, 1, 1, 1, 2, 3, 4]
+    assert len({work for _, work in starts[-3:]}) == 3
+
+
 def test_a_trial_that_no_longer_fits_ends_with_the_numbers_and_holds_up_no_other(simulate):
     ended = {u.work.ranks: (time, u.outcome) for time, u in simulate([1], [2, 1]) if isinstance(u, Ended)}
     assert ended[1][0] == TRIAL_SECONDS

@@ -68,3 +68,9 @@ def test_the_job_imports_no_library_that_only_the_client_needs():
         [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True
     )
     assert not {"hydra", "omegaconf", "rich", "wandb", "jinja2", "torch"} & set(loaded.split())
+
+
+def test_a_cluster_with_an_old_python_is_named_before_anything_is_imported():
+    script = "import runpy, sys; sys.version_info = (3, 10); runpy.run_module('orchestrator.submission')"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("and Orchestrate needs 3.11 or later.\n")

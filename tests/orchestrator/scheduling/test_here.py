@@ -142,7 +142,7 @@ def test_each_trial_has_cards_of_its_own_and_all_of_one_kind(monkeypatch, visibl
         return here.Share(work, range(work.ranks), sweep.resources, "")
 
     def supervise(share):
-        given[share.work] = share.environment["CUDA_VISIBLE_DEVICES"].split(",")
+        given[share.work] = share.cards
         yield Outcome(Measurements())
 
     monkeypatch.setattr(here.Here, "share_of", share_of)

@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.judging.margins import warnings_for
 from orchestrator.judging.metrics import summarise
+from orchestrator.workers.diagnosis import exceptions
 from orchestrator.workers.schema.spec import Spec, Train
 
 RECIPE = """
@@ -128,3 +129,15 @@ def test_a_rate_at_which_fp32_diverges_is_not_blamed_on_precision(recipe, train_
             return torch.optim.SGD(params, 3.0)
         """)
     assert train_and_judge(Spec(path, "fp16-mixed"))[0].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "CUDA error: out of memory",
+    ],
+)
+def test_a_cuda_librarys_failure_to_allocate_is_a_lack_of_memory(message):
+    assert exceptions.kind_of(RuntimeError(message)) == "out_of_memory"
