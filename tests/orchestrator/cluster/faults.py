@@ -52,8 +52,20 @@ class Round:
     resumed_from_checkpoints: int
 
 
+class NoRay:
+    """Stands in a cluster's place for `--address none`."""
+
+    address, victims = "none", ("trial", "fork server", "driver")
+
+    def __init__(self, shell):
+        self._shell, self.environment = shell, {}
+
+    def leftovers(self):
+        return [process for process in self._shell.processes() if "fork_server" in title(process)]
+
+
 class Faults:
-    """Needs a cluster of two nodes with one CPU each."""
+    """Needs a cluster of two nodes with one CPU each, or `NoRay`."""
 
     def __init__(self, cluster, shell):
         self._cluster, self._shell = cluster, shell

@@ -4,50 +4,75 @@ import json
 
 import pytest
 
+SEEDS = 8  # of each healthy model
+# Healthy, and yet one's own loop would raise, or update BatchNorm's statistics twice.
+WARNINGS_THAT_ARE_NO_ALARM = ("find_unused_parameters", "inside a checkpointed block")
+
 
 @pytest.fixture(scope="module")
-def outcomes(module_orchestrate, cases):
-    expected = json.loads((cases / "expected.json").read_text())
+def expected(cases):
+    """By the recipe's path."""
+    return {
+        folder / f"{name}.py": case
+        for folder in (cases, cases.with_name("more-cases"))
+        for name, case in json.loads((folder / "expected.json").read_text()).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def outcomes(module_orchestrate, expected):
     include = [
-        {"recipe": str(cases / f"{name}.py"), "precision": case["precision"], "wrap": case["wrap"]}
-        | {"seed": list(range(5)) if case["verdict"] == ["stable"] else 0}
-        for name, case in expected.items()
+        {"recipe": str(path), "precision": case["precision"], "wrap": case["wrap"]}
+        | {"seed": list(range(SEEDS)) if case["verdict"] == ["stable"] else 0}
+        | {key: json.loads(value) for key, value in (word.split("=") for word in case.get("overrides", []))}
+        for path, case in expected.items()
     ]
     module_orchestrate.write("cases.yaml", json.dumps({"sweep": include[0] | {"include": include[1:]}}))
     module_orchestrate("sweep", "cases.yaml", "--out", "out", PYTHONDONTWRITEBYTECODE="1")
     module_orchestrate("fix", "out", expect=3, PYTHONDONTWRITEBYTECODE="1")
     trials = module_orchestrate.report("out")["trials"]
     return [
-        (name, case, trial)
-        for name, case in expected.items()
+        (path, case, trial)
+        for path, case in expected.items()
         for trial in trials
-        if trial["recipe"].endswith(f"/{name}.py") and trial["precision"] == case["precision"]
+        if trial["recipe"].endswith(f"/{path.name}") and trial["precision"] == case["precision"]
     ]
 
 
-def test_each_case_gets_its_verdict_kind_and_module(outcomes):
-    assert len(outcomes) > 13
-    for name, case, trial in outcomes:
+def test_each_case_gets_its_verdict_kind_and_place(outcomes, expected):
+    assert {path for path, *_ in outcomes} == expected.keys()
+    for path, case, trial in outcomes:
         fault = trial["fault"] or {}
-        assert trial["verdict"] in case["verdict"], name
-        assert "kind" not in case or fault["kind"] in case["kind"], name
-        assert "phase" not in case or fault["phase"] == case["phase"], name
-        assert "module" not in case or f"{fault['module']}.".startswith(f"{case['module']}."), name
-        if case["verdict"] == ["stable"]:
-            assert not fault and bool(trial["warnings"]) == case.get("warns", False), name
+        assert trial["verdict"] in case["verdict"], path
+        assert "kind" not in case or fault["kind"] in case["kind"], path
+        assert "phase" not in case or fault["phase"] == case["phase"], path
+        assert "module" not in case or f"{fault['module']}.".startswith(f"{case['module']}."), path
+        assert "line" not in case or fault["source"] == f"{path.name}:{case['line']}", path
+        assert "says" not in case or case["says"] in fault["message"], path
+        assert "warns" not in case or fault or trial["warnings"], path
+
+
+def test_a_healthy_case_raises_no_alarm_on_any_seed(outcomes):
+    healthy = [outcome for outcome in outcomes if outcome[1]["verdict"] == ["stable"]]
+    assert len(healthy) == SEEDS * len({path for path, *_ in healthy})
+    for path, case, trial in healthy:
+        assert trial["fault"] is None and trial["outlook"] is None, path
+        for warning in () if "warns" in case else trial["warnings"]:
+            assert path.parent.name == "more-cases" and any(w in warning for w in WARNINGS_THAT_ARE_NO_ALARM)
 
 
 def test_each_fix_is_verified_small_and_keeps_the_mode(outcomes):
-    for name, case, trial in outcomes:
+    for path, case, trial in outcomes:
         fix = trial["fix"]
         if "fix_modules" in case:
-            assert fix["verified"] and fix["precision"] == case["precision"], name
-            assert 1 <= len(fix["fp32_modules"]) <= case["fix_modules"], name
-            assert max(fix["seeds"]) > 4, "verified on a seed that the sweep never ran"
+            assert fix["verified"] and fix["precision"] == case["precision"], path
+            assert len(fix["fp32_modules"]) <= case["fix_modules"], path
+            assert any(fix[f"fp32_{part}"] for part in ("modules", "inputs", "buffers", "loss")), path
+            assert max(fix["seeds"]) >= SEEDS, "verified on a seed that the sweep never ran"
         elif trial["verdict"] == "broken":
-            assert fix["verified"], name
+            assert fix["verified"], path
         else:
-            assert fix is None, name
+            assert fix is None, path
 
 
 def test_explain_names_the_op_its_line_and_the_values(outcomes, module_orchestrate, cases):
