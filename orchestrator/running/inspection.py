@@ -66,7 +66,7 @@ def look(trials: list[Trial], executor: Executor, trees: bool = False, check_key
     """Raises for bad input. A recipe that raises or crashes later than its import is left to its trials."""
     found = []
     works = _inspections(trials, trees, check_keys)
-    for work, outcome in executor.inspect(works, Progress().follow, sure_to_pass=nothing_to_doubt(trials)):
+    for work, outcome in executor.inspect(works, Progress().follow):
         reply = outcome.reply
         if isinstance(reply, Failure) and reply.bad_input:
             raise InputError(reply.reason)

@@ -64,9 +64,7 @@ class Executor(ABC):
             if isinstance(update, Ended):
                 yield update.work, update.outcome
 
-    def inspect(
-        self, works: list[Work], follow: Follow, sure_to_pass: bool = False
-    ) -> list[tuple[Work, Outcome]]:
-        """Runs the looks that precede all trials. If they are sure to pass, it may start up meanwhile."""
+    def inspect(self, works: list[Work], follow: Follow) -> list[tuple[Work, Outcome]]:
+        """Runs the looks that precede all trials. It may start up meanwhile."""
         outcomes = dict(self.run_all(works, follow))
         return [(work, outcomes[work]) for work in works]

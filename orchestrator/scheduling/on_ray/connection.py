@@ -25,6 +25,7 @@ _PRIVATE = _NO_REPORTS | {
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, as Ray reads it once
     "RAY_memory_monitor_refresh_ms": "0",  # it cannot see the trials' memory; the kernel takes the right one
+    "RAY_enable_worker_prestart": "1",  # or they start only once the driver has connected
     "RAY_enable_metrics_collection": "false",
     "RAY_task_events_report_interval_ms": "0",
 }

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class PrivateRay(Executor):
-    """A Ray of our own on this machine. It starts only once the input is known to be good."""
+    """A Ray of our own on this machine."""
 
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(sweep)
@@ -34,16 +34,12 @@ class PrivateRay(Executor):
     def require_room(self, ranks: int) -> None:
         self._here.require_room(ranks)
 
-    def inspect(
-        self, works: list[Work], follow: Follow, sure_to_pass: bool = False
-    ) -> list[tuple[Work, Outcome]]:
-        self._here.server.revive()  # it imports torch while this thread imports Ray
+    def inspect(self, works: list[Work], follow: Follow) -> list[tuple[Work, Outcome]]:
+        self._here.server.revive()  # it imports torch while this thread starts Ray
         thread = ThreadPoolExecutor(1)
         looks = thread.submit(self._here.inspect, works, follow)
         thread.shutdown(wait=False)
-        connection.import_ray(None)
-        if sure_to_pass:
-            self.start()
+        self.start()
         return looks.result()
 
     def _start_nodes(self) -> Nodes:

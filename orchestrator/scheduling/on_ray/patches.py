@@ -14,9 +14,15 @@ _UNUSED_SERVICES = ("start_monitor", "start_log_monitor", "start_api_server")
 @contextmanager
 def without_unused_services() -> Iterator[None]:
     """Should a later Ray rename them, they start again, and nothing else changes."""
+    from ray._private import utils
     from ray._private.node import Node
 
     with ExitStack() as patches:
+        # As if the dashboard's libraries were missing. The node's agent then loads none, and opens no port.
+        missing = ImportError("not needed")
+        patches.enter_context(
+            patch.object(utils, "get_dashboard_dependency_error", lambda: missing, create=True)
+        )
         for name in _UNUSED_SERVICES:
             if hasattr(Node, name):
                 patches.enter_context(patch.object(Node, name, lambda *args, **kwargs: None))
