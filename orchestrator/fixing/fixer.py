@@ -20,10 +20,9 @@ from ..scheduling.addresses import executor_for, is_this_machine
 from ..scheduling.executor import Executor
 from ..scheduling.work import Work
 from ..store import PLAN_FORMAT
-from ..workers.schema.messages import SearchRequest
 from ..workers.schema.spec import PLAN_KEYS
 from . import remedies
-from .search import Asking, Cure, Search
+from .search import Asking, Cure, ModuleSearch, Search
 
 
 def fix_trials(
@@ -78,25 +77,22 @@ class _Fixer:
                 except MachineryError as error:  # the other searches go on
                     del active[index]
                     yield failed[index], error
-            answers = self._search({i: work for i, work in asked.items() if isinstance(work, Work)}, failed)
-            answers |= self._train({i: trials for i, trials in asked.items() if isinstance(trials, list)})
+            answers = self._answer(asked, failed)
 
-    def _search(self, works: dict[int, Work], failed: list[Result]) -> dict[int, Any]:
-        for index, work in works.items():
-            assert isinstance(work.request, SearchRequest)
-            work.title = wording.title(failed[index].trial)
-            say(f"Replaying step {work.request.step} of {work.title}")
-        outcomes = dict(self._executor.run_all(list(works.values()), Progress().follow))
-        return {index: outcomes[work].reply for index, work in works.items()}
-
-    def _train(self, asked: dict[int, list[Trial]]) -> dict[int, Any]:
-        ids = {}
-        for index, trials in asked.items():
+    def _answer(self, asked: dict[int, list[Trial] | ModuleSearch], failed: list[Result]) -> dict[int, Any]:
+        works, ids = {}, {}
+        for index, question in asked.items():
+            trials = question.meanwhile if isinstance(question, ModuleSearch) else question
             named = identified(replace(self._sweep, trials=trials), self._sweep.machine).trials
             self._training.add(named)
-            ids[index] = [trial.id for trial in named[: len(trials)]]
-        self._training.run()
-        return {
+            if isinstance(question, ModuleSearch):
+                title = wording.title(failed[index].trial)
+                works[index] = Work(question.spec, question.request, title, urgent=True)
+                say(f"Replaying step {question.request.step} of {title}")
+            else:
+                ids[index] = [trial.id for trial in named[: len(trials)]]
+        outcomes = self._training.run(list(works.values()))
+        return {index: outcomes[work].reply for index, work in works.items()} | {
             index: [(self._result(id_), self._result(self._training.trials[id_].twin)) for id_ in ids[index]]
             for index in ids
         }

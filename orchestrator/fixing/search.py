@@ -4,20 +4,29 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ..config.specs import twin_of
 from ..definitions import Trial
 from ..errors import MachineryError
 from ..judging import curves
 from ..judging.results import Result
 from ..judging.verdicts import FAILURES
-from ..scheduling.work import Work
 from ..workers.schema import thresholds
 from ..workers.schema.messages import Failure, Remedy, SearchRequest
+from ..workers.schema.spec import Spec
 from . import remedies
 from .remedies import Changes
 
+
+@dataclass(frozen=True)
+class ModuleSearch:
+    spec: Spec
+    request: SearchRequest
+    meanwhile: list[Trial]  # to train beside it, as the proof of any fix will need them
+
+
 T = TypeVar("T")
-# A list of trials is answered with their results and their twins', and a piece of work with its reply.
-Asking = Generator[list[Trial] | Work, Any, T]
+# A list of trials is answered with their results and their twins', and a search with its reply.
+Asking = Generator[list[Trial] | ModuleSearch, Any, T]
 
 _MOST_TRAININGS = 24  # for each start
 _PAST_THE_FORECAST, _LONGEST_EXTENSION = 1.5, 10  # times the step predicted, and times the steps run
@@ -81,7 +90,9 @@ class Search:
                 return cure
         for key in remedies.module_keys(failed.judgement.fault):
             modules = yield from self._modules(key, failed)
-            if modules and (cure := (yield from self._try(self._adding(changes, {key: modules}), failed))):
+            if not modules:
+                continue
+            if cure := (yield from self._try(self._adding(changes, {key: modules}), failed, likely=True)):
                 return cure
         for setting in remedies.settings_for(failed):
             if cure := (yield from self._try(self._adding(changes, setting), failed)):
@@ -105,7 +116,8 @@ class Search:
         request = SearchRequest(fault.step, key, collapsed=fault.phase == "backward" and was_skipped)
         # It trains up to the step under its own wrap, without which it may not fit.
         train = replace(spec.train, compile=False, validate_every=None)
-        reply = yield Work(replace(spec, train=train), request)
+        new_twin = twin_of(remedies.changed(failed.trial, {}, self._new_seed))
+        reply = yield ModuleSearch(replace(spec, train=train), request, [new_twin] if new_twin else [])
         if isinstance(reply, Remedy) and reply.modules:
             return reply.modules
         # A search that did not end must not pass for one that found no module.
@@ -116,10 +128,13 @@ class Search:
         is_new = fault.module and fault.module not in getattr(spec, key)
         return [*getattr(spec, key), fault.module] if worth_a_guess and is_new else None
 
-    def _try(self, changes: Changes, before: Result | None) -> Asking[Cure | None]:
+    def _try(self, changes: Changes, before: Result | None, likely: bool = False) -> Asking[Cure | None]:
+        """A `likely` cure is trained on the new seed at once, beside the seen ones."""
         if self._budget <= 0:
             return None
         self._budget -= 1
+        if likely:
+            yield [remedies.changed(self._trial, changes, seed) for seed in (*self._seen, self._new_seed)]
         outcome = yield from self._proved(changes)
         if isinstance(outcome, Cure):
             return outcome

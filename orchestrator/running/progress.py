@@ -38,6 +38,7 @@ class Progress:
 
     def follow(self, updates: Iterable[Update | None]) -> Generator[Update | None, None, None]:
         """Hands an executor's updates on, and shows them meanwhile."""
+        self._spoke = time.monotonic()
         try:
             for update in updates:
                 if isinstance(update, Started):

@@ -1,7 +1,7 @@
 """Trains trials until each has its verdict: with its twin, and with noise runs where a gap needs them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -65,19 +65,26 @@ class Training:
             self._follow_up(trial.id, quietly=True)
         return bool(self._waiting)
 
-    def run(self) -> None:
+    def run(self, others: Sequence[Work] = ()) -> dict[Work, Outcome]:
+        """Runs other work beside the trials, and returns its outcomes."""
+        outcomes: dict[Work, Outcome] = {}
+        self._waiting += others
         if not self._waiting:
-            return
+            return outcomes
         self._release()
         with closing(self._progress.follow(self._executor.run())) as updates:
             for update in updates:
-                if isinstance(update, Started):
+                if update and update.work in others:
+                    if isinstance(update, Ended):
+                        outcomes[update.work] = update.outcome
+                elif isinstance(update, Started):
                     self._started(update.work)
                 elif isinstance(update, Progressed):
                     self._progressed(update.work, update.events)
                 elif isinstance(update, Ended):
                     self._ended(update.work, update.outcome)
                     self._release()
+        return outcomes
 
     def _release(self) -> None:
         for work in self._waiting:

@@ -31,6 +31,8 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# Each large tensor is fresh memory, and faulting it in by small pages is a quarter of a large model's step.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 SECRETS = ("WANDB_API_KEY",)
 # Known to start neither threads nor CUDA when imported.
 _SAFE_TO_PRELOAD = ("torch", "transformers", "numpy", "scipy", "safetensors", "einops", "PIL")
@@ -69,7 +71,7 @@ class ForkServer:
         self.import_paths: dict[str, list[str]] = {}  # by recipe
         self._modules, self._stopped = modules, False
         inherited = {name: value for name, value in os.environ.items() if name not in SECRETS}
-        self._environment = LIBRARY_DEFAULTS | inherited | _ENVIRONMENT
+        self._environment = LIBRARY_DEFAULTS | _HUGE_PAGES | inherited | _ENVIRONMENT
         self._environment["PYTHONPATH"] = os.pathsep.join(
             str(Path(entry).absolute())
             for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -20,6 +20,7 @@ from .job_log import JobLog
 from .work import News, Outcome, Printed, Work, most_telling, no_reply
 
 _REPORT_EVERY = 0.5
+_LONGEST_NAP, _NAP_SHARE = 0.1, 0.01  # seconds, and of the job's time so far
 _GRACE = 2.0  # for rank 0 to say its piece, once another rank has failed
 _START_LIMIT, _LEAST_STALL = 900.0, 120.0
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
@@ -122,7 +123,8 @@ def _watch(
     activity = "importing libraries"  # the fork server is, until the job says otherwise
     events: list[News] = [Doing(activity)] if 0 in share.ranks else []
     imported = False
-    reported, deadline = time.monotonic(), float("inf")
+    started = reported = time.monotonic()
+    deadline = float("inf")
     while time.monotonic() < deadline:
         for key, _ in selector.select(min(_REPORT_EVERY, max(0.0, deadline - time.monotonic()))):
             rank, unread = key.data
@@ -159,6 +161,8 @@ def _watch(
         if events and time.monotonic() - reported >= _REPORT_EVERY:
             yield events
             events, reported = [], time.monotonic()
+        if len(share.ranks) == 1 and not outcomes:  # to be woken at every step would cost the job's core
+            time.sleep(min(_LONGEST_NAP, _NAP_SHARE * (time.monotonic() - started)))
     if events:
         yield events
     return replace(most_telling(outcomes), imported=imported)

@@ -42,9 +42,12 @@ def _from_origin(origin: Origin, moment: Moment, trace: Trace, consequence: str 
     )
 
 
-def loud_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Finding | None:
-    """Why the step raises or goes non-finite; None if, unwrapped, it does neither."""
-    trace = Trace()
+def loud_fault(replayer: Replayer, moment: Moment, policy: Policy, raises: bool = False) -> Finding | None:
+    """Why the step raises or goes non-finite; None if, unwrapped, it does neither.
+
+    `raises` where the step is known to, which a loss that is not finite must then not hide.
+    """
+    trace = Trace(loud=True, to_the_end=raises)
     replayed = replayer.run(moment, policy, trace)
     if replayed.error is not None:
         return replace(_raised(replayed.error, replayer, moment, trace), raised=True)

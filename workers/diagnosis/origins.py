@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..runtime.tensors import HALF, dtype_name, floats_in, local, map_tensors
+from ..runtime.tensors import HALF, dtype_name, floats_in, is_finite, local, map_tensors
 from ..schema import thresholds
 from ..schema.modes import FORMATS
 
@@ -51,8 +51,9 @@ def peak(tensor: Tensor) -> float:
 class OriginTracker(TorchDispatchMode):
     """A non-finite value that was put there on purpose, such as a mask's -inf, has no origin."""
 
-    def __init__(self, locate: Callable[[str], Site]) -> None:
+    def __init__(self, locate: Callable[[str], Site], finds_underflows: bool = True) -> None:
         super().__init__()
+        self._finds_underflows = finds_underflows
         self.origins: list[Origin] = []
         self.underflows: list[Origin] = []
         self.last_site: Site | None = None  # of the kernel that raised, if one did
@@ -71,7 +72,7 @@ class OriginTracker(TorchDispatchMode):
     def origin_of(self, tensor: Tensor) -> Origin | None:
         tensor = local(tensor)
         origin = self._carried.get(tensor.untyped_storage())
-        return origin if origin and _bad(tensor) else None
+        return origin if origin and not is_finite(tensor) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -84,7 +85,7 @@ class OriginTracker(TorchDispatchMode):
         read = floats_in((args[1:] if name in _OVERWRITING else args, {**kwargs, "out": None}))
         tainted = [(origin, tensor) for tensor in read if (origin := self.origin_of(tensor))]
         # Something masked, as by log(0), is a likelier bystander than a NaN or +inf.
-        tainted.sort(key=lambda pair: (not (pair[1].isnan() | pair[1].isposinf()).any(), pair[0].order))
+        tainted.sort(key=lambda pair: (float(pair[1].detach().amax()) < math.inf, pair[0].order))
         before = map_tensors(Tensor.clone, (args, kwargs)) if func._schema.is_mutable else (args, kwargs)
         try:
             result = func(*args, **kwargs)
@@ -92,7 +93,7 @@ class OriginTracker(TorchDispatchMode):
             self.last_site = self._locate(name)
             raise
         for index, output in enumerate(floats_in(result)):
-            if not _bad(output):
+            if is_finite(output):
                 self._check_underflow(func, before, index, output, read)
             elif origin := tainted[0][0] if tainted else self._new_origin(func, before, index, output):
                 self._carried[output.untyped_storage()] = origin
@@ -139,11 +140,9 @@ class OriginTracker(TorchDispatchMode):
     def _check_underflow(
         self, func: Any, inputs: Any, index: int, output: Tensor, read: list[Tensor]
     ) -> None:
-        if (
-            output.dtype is not torch.float16
-            or not read
-            or (output == 0).float().mean() < thresholds.FLUSHED_BY_AN_OP
-        ):
+        if output.dtype is not torch.float16 or not read or not self._finds_underflows:
+            return
+        if 1 - int(output.count_nonzero()) / output.numel() < thresholds.FLUSHED_BY_AN_OP:
             return
         exact = self._exact(func, inputs, index)
         if exact is None or exact.shape != output.shape or not exact.any():

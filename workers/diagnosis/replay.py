@@ -1,6 +1,7 @@
 """Runs a saved step again, on a second and unwrapped model, in any precision. The trial never notices."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from ..precision.policy import Policy
 from ..runtime import randomness, ranks
 from ..runtime.module_state import Key, LocalState, read_state, write_state
 from ..runtime.subject import Subject
-from ..runtime.tensors import HALF, widen
+from ..runtime.tensors import HALF, is_finite, widen
 from ..schema.modes import MODES
 from .moment import Moment
 from .room import pager_for
@@ -29,8 +30,9 @@ class Observer:
     def backward(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def saw_loss(self, loss: Tensor) -> None:
-        pass
+    def wants_backward(self, loss: Tensor) -> bool:
+        """Sees each micro-batch's loss. False ends the replay there."""
+        return True
 
     def saw_gradients(self, gradients: list[Tensor]) -> None:
         pass
@@ -45,10 +47,11 @@ class Replayed:
     drew_random_numbers: bool = False
     looked_for_ranks: bool = False  # as CLIP does, to gather negatives
 
-    @property
+    @cached_property
     def sound(self) -> bool:
-        values = (torch.tensor(self.loss), *self.gradients.values())
-        return self.error is None and all(value.isfinite().all() for value in values)
+        return (
+            self.error is None and math.isfinite(self.loss) and all(map(is_finite, self.gradients.values()))
+        )
 
 
 class Replayer:
@@ -89,7 +92,9 @@ class Replayer:
             gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
             observer.saw_gradients(list(gradients.values()))
             divisor = scale * (len(moment.ranks) if split else 1)
-            replayed.gradients = {name: g.to_dense().float().cpu() / divisor for name, g in gradients.items()}
+            for name, gradient in gradients.items():
+                dense = gradient.to_dense().float().cpu()
+                replayed.gradients[name] = dense if divisor == 1 else dense / divisor
         return replayed
 
     @contextmanager
@@ -133,7 +138,9 @@ class Replayer:
                 placed = policy.place(part.batch)
                 with observer.forward(model), policy.autocast():
                     loss = self._rerun.loss(model, placed).float()
-                observer.saw_loss(loss)
+                if not observer.wants_backward(loss) and part.share:  # with no tokens, a loss is 0/0
+                    replayed.loss += loss.item()
+                    return
                 with observer.backward():
                     (loss * (part.share * len(states) * scale)).backward()
                 replayed.loss += loss.item() * part.share if part.share else 0.0

@@ -6,15 +6,16 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..precision.islands import contains, is_container, select
 from ..precision.policy import Policy
+from ..runtime.tensors import is_finite
 from ..schema.gradient_rule import gradients_are_wrong
 from .localise import Finding, loud_fault
 from .moment import Moment
 from .precision_check import Floors, compare_with_fp32
-from .replay import Replayer
+from .replay import Observer, Replayer
 
 _MOST_ROUNDS = 200
 _CANDIDATES = 6
@@ -23,18 +24,34 @@ _MERGE_GROWTH = 1.25  # one parent replaces several modules if it has at most so
 Trouble = Callable[[list[str]], Finding | None]
 
 
+class _ForwardOnly(Observer):
+    def wants_backward(self, loss: Tensor) -> bool:
+        return False
+
+
+class _WhileFinite(Observer):
+    def wants_backward(self, loss: Tensor) -> bool:
+        return is_finite(loss)
+
+
 def modules_that_cure(
     replayer: Replayer, moment: Moment, floors: Floors, key: str = "fp32_modules"
 ) -> list[str] | None:
     """The policy's own modules for that config key, with those that the step needs. None if none help."""
     kept = list(getattr(replayer.policy, key))
 
-    def trouble_with(names: list[str]) -> Finding | None:
+    def policy_with(names: list[str]) -> Policy:
         change: dict[str, Any] = {key: kept + names}
-        return trouble(replayer, moment, replace(replayer.policy, **change), floors)
+        return replace(replayer.policy, **change)
+
+    def trouble_with(names: list[str]) -> Finding | None:
+        return trouble(replayer, moment, policy_with(names), floors)
+
+    def gives_a_loss(names: list[str]) -> bool:
+        return replayer.run(moment, policy_with(names), _ForwardOnly()).sound
 
     with replayer.pager.paging():
-        found = _Search(replayer.model, trouble_with, kept).run()
+        found = _Search(replayer.model, trouble_with, gives_a_loss, kept).run()
     return None if found is None else list(select(replayer.model, kept + found))
 
 
@@ -44,7 +61,7 @@ def trouble(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) 
     # The scaler would find a scale that works, so the search must too.
     for scale in (start, start / 16, start / 256, 1.0) if policy.mode.scale_loss else (1.0,):
         scaled = replace(moment, loss_scale=scale)
-        replayed = replayer.run(scaled, policy)
+        replayed = replayer.run(scaled, policy, _WhileFinite())
         if replayed.sound or replayed.error or not math.isfinite(replayed.loss):
             break
     if not replayed.sound:
@@ -54,16 +71,22 @@ def trouble(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) 
 
 
 class _Search:
-    def __init__(self, model: nn.Module, trouble: Trouble, kept: list[str]) -> None:
+    def __init__(
+        self, model: nn.Module, trouble: Trouble, gives_a_loss: Callable[[list[str]], bool], kept: list[str]
+    ) -> None:
         self._modules = dict(model.named_modules())
         self._kept = list(select(model, kept))
         self._known: dict[frozenset[str], Finding | None] = {}
-        self._replay = trouble
+        self._replay, self._gives_a_loss = trouble, gives_a_loss
 
     def _trouble(self, names: list[str]) -> Finding | None:
         if frozenset(names) not in self._known:
             self._known[frozenset(names)] = self._replay(names)
         return self._known[frozenset(names)]
+
+    def _cures(self, names: list[str]) -> bool:
+        """Where a forward pass already says no, the fault need not be traced."""
+        return (frozenset(names) in self._known or self._gives_a_loss(names)) and self._trouble(names) is None
 
     def run(self) -> list[str] | None:
         chosen: list[str] = []
@@ -105,7 +128,7 @@ class _Search:
     def _pruned(self, chosen: list[str]) -> list[str]:
         for name in sorted(chosen, key=lambda name: -self._size([name])):
             fewer = [other for other in chosen if other != name]
-            if self._trouble(fewer) is None:
+            if self._cures(fewer):
                 chosen = fewer
         return chosen
 
@@ -116,7 +139,7 @@ class _Search:
         for parent in sorted(parents, key=lambda name: (self._size([name]), name)):
             inside = [name for name in chosen if contains(parent, name)]
             cheap = self._size([parent]) <= _MERGE_GROWTH * self._size(inside)
-            if len(inside) > 1 and cheap and self._trouble(_with(chosen, parent)) is None:
+            if len(inside) > 1 and cheap and self._cures(_with(chosen, parent)):
                 chosen = _with(chosen, parent)
         return chosen
 

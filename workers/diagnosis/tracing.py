@@ -59,14 +59,15 @@ def _line_in_backward() -> str:
 
 
 class Trace(Observer, TorchFunctionMode):
-    def __init__(self, follow_origins: bool = True) -> None:
+    def __init__(self, follow_origins: bool = True, loud: bool = False, to_the_end: bool = True) -> None:
+        """`loud` looks only for what is not finite. Without `to_the_end`, such a loss ends the replay."""
         super().__init__()
         self.calls: list[Call] = []
-        self.tracker = OriginTracker(self._locate)
+        self.tracker = OriginTracker(self._locate, finds_underflows=not loud)
         self.loss_origin: Origin | None = None
         self.gradient_origin: Origin | None = None
         self.phase = "forward"
-        self._follow_origins = follow_origins
+        self._follow_origins, self._to_the_end = follow_origins, to_the_end
         self._modules: list[str] = []
         self._seen: Counter[tuple[str, ...]] = Counter()
         self._made_by = WeakIdKeyDictionary()
@@ -133,8 +134,10 @@ class Trace(Observer, TorchFunctionMode):
                 stack.enter_context(self.tracker)
             yield
 
-    def saw_loss(self, loss: Tensor) -> None:
-        self.loss_origin = self.loss_origin or self.tracker.origin_of(loss)
+    def wants_backward(self, loss: Tensor) -> bool:
+        origin = self.tracker.origin_of(loss)
+        self.loss_origin = self.loss_origin or origin
+        return self._to_the_end or origin is None
 
     def saw_gradients(self, gradients: list[Tensor]) -> None:
         origins = filter(None, map(self.tracker.origin_of, gradients))

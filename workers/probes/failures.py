@@ -11,6 +11,7 @@ from ..diagnosis.moment import Moment, StateKeeper
 from ..diagnosis.precision_check import Floors, compare_with_fp32
 from ..diagnosis.replay import Replayer
 from ..runtime.subject import Subject
+from ..runtime.tensors import is_finite
 from ..schema.records import Fault, GradientCheck
 from ..schema.wrap_rules import reduced_in
 
@@ -81,9 +82,7 @@ class Failures:
         return Diagnosis(working_loss_scale=lower[first].loss_scale, check=comparison.check)
 
     def _locate(self, moment: Moment) -> Diagnosis:
-        damaged = next(
-            (name for name, weights in moment.weights.items() if not weights.isfinite().all()), None
-        )
+        damaged = next((name for name, weights in moment.weights.items() if not is_finite(weights)), None)
         if damaged and self._subject.updates:
             message = f"The update before left {damaged} non-finite."
             return Diagnosis(Fault("nonfinite", "", "step", "optimizer", moment.step - 1, "", message))
@@ -124,7 +123,9 @@ class Failures:
     ) -> Diagnosis:
         if self._replayer.run(moment, self._replayer.fp32).error is not None:
             return Diagnosis()
-        finding = loud_fault(self._replayer, moment, self._replayer.policy) if self._reduced else None
+        finding = (
+            loud_fault(self._replayer, moment, self._replayer.policy, raises=True) if self._reduced else None
+        )
         if finding and finding.raised:
             return Diagnosis(finding.fault, fp32_same_step=True)
         return Diagnosis(self._raised_in_the_run_alone(error, kind, plain), fp32_same_step=True)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
+_HOLD_NOTHING = frozenset((type(None), bool, int, float, str))  # most values, and slow to rule out otherwise
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -16,6 +18,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    if type(value) in _HOLD_NOTHING:
+        return
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -55,6 +59,8 @@ def floats_in(value: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of the containers, of the same types, with each tensor changed."""
+    if type(value) in _HOLD_NOTHING:
+        return value
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -85,6 +91,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Whether all of its values are. Its extremes tell ten times sooner than `isfinite`."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return bool(tensor.isfinite().all())
+    values = tensor.detach()
+    return math.isfinite(values.amax()) and math.isfinite(values.amin())
+
+
 def size_in_bytes(tensors: Any) -> int:
     return sum(local(tensor).numel() * tensor.element_size() for tensor in tensors_in(tensors))
 
@@ -100,8 +114,10 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return 0.0
     # A mask is the lowest number of its own format, so it differs between formats on purpose.
-    kept = actual.isfinite() & expected.isfinite() & ~((actual < -3e4) & (expected < -1e30))
-    actual, expected = actual.where(kept, 0).double(), expected.where(kept, 0).double()
+    if not (is_finite(actual) and is_finite(expected)) or (expected < -1e30).any():
+        kept = actual.isfinite() & expected.isfinite() & ~((actual < -3e4) & (expected < -1e30))
+        actual, expected = actual.where(kept, 0), expected.where(kept, 0)
+    actual, expected = actual.double(), expected.double()
     scale = float(expected.norm())
     return float((actual - expected).norm()) / scale if scale else 0.0
 
