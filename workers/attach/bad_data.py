@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..schema.records import Fault
-from .interception import Pass
+from .listener import Pass
 from .subject import MicroBatch
 from .tape import Tape
 

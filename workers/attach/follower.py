@@ -15,8 +15,9 @@ from ..diagnosis import exceptions
 from ..runtime.readout import read_numbers
 from ..runtime.subject import LossScale
 from ..schema.records import Fault, Step
-from .interception import Interception, Listener, Pass, Update
+from .interception import Interception
 from .investigator import Investigator
+from .listener import Listener, Pass, Update
 from .models import Roots
 from .peers import rank_and_size
 from .run import Audience, Run

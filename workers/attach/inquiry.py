@@ -18,7 +18,7 @@ from ..schema.records import Fault, GradientCheck
 from ..schema.thresholds import BATCHES_TO_CONFIRM
 from . import bad_data
 from .gauges import Gauges
-from .interception import Pass
+from .listener import Pass
 from .subject import MicroBatch
 
 _BYTES_A_WEIGHT = 24  # on the host: weights, and the gradients of two passes with their differences

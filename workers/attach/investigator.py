@@ -15,8 +15,9 @@ from ..schema.thresholds import BATCHES_TO_CONFIRM
 from . import healing
 from .gauges import Gauges, Seldom
 from .inquiry import Finding, Inquiry, fits_the_host, unlocated
-from .interception import Interception, Pass, Update
+from .interception import Interception
 from .isolation import replaying
+from .listener import Pass, Update
 from .peers import Peers, rank_and_size
 from .run import Audience, Run
 from .saved_step import save_step

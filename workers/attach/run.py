@@ -14,7 +14,7 @@ from . import healing
 from .gauges import Gauges
 from .history import History
 from .inquiry import Cure, Finding
-from .interception import Update
+from .listener import Update
 from .models import Roots
 from .peers import Peers, rank_and_size
 from .recorder import Recorder

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..diagnosis.moment import Moment
-from .interception import Pass
+from .listener import Pass
 
 
 def save_step(folder: Path, moment: Moment, passes: list[Pass]) -> None:

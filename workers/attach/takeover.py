@@ -21,7 +21,8 @@ from ..runtime import randomness, ranks
 from ..runtime.tensors import size_in_bytes
 from ..schema.spec import Spec
 from .copies import plain_copy
-from .interception import Interception, Listener, Pass, Update
+from .interception import Interception
+from .listener import Listener, Pass, Update
 from .models import Roots
 from .script_recipe import OptimizerSettings, ScriptRecipe, Taken
 from .scripts import run_script
