@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import PathFinder
 from itertools import islice
+from operator import methodcaller
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -102,6 +103,8 @@ def freeze(recipe: Path, **objects: Any) -> None:
                 functions.append(value)
             if isinstance(value, FunctionType | type | ModuleType):
                 modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+            if isinstance(value, CodeType):
+                return _keeping_its_file(value)
             return super().reducer_override(value)
 
     with _unimportable_modules_by_value() as by_value:
@@ -129,6 +132,15 @@ def freeze(recipe: Path, **objects: Any) -> None:
         ),
         encoding="utf-8",
     )
+
+
+def _keeping_its_file(code: CodeType) -> Any:
+    """From 3.1.3 on, cloudpickle drops the name of the file, which a fault's source line needs."""
+    make, arguments = cloudpickle.CloudPickler.dispatch_table[CodeType](code)
+    pickled = make(*arguments)
+    if pickled.co_filename == code.co_filename:
+        return NotImplemented
+    return methodcaller("replace", co_filename=code.co_filename), (pickled,)
 
 
 def _cell_of(function: FunctionType) -> Iterator[tuple[str, tuple[Any, ...]]]:
