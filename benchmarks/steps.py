@@ -31,7 +31,7 @@ from orchestrator.workers.training import assembly
 from orchestrator.workers.training.batches import BatchStream
 from orchestrator.workers.training.core import Trainer
 
-EMULATION = {"tiny": (15, 1.5), "small": (3, 1.25)}  # steps timed, and the target
+EMULATION = {"tiny": (15, 1.5), "small": (7, 1.25)}  # steps timed, and the target
 PROBE_TARGET = 1.10
 PROBED_BY_DEFAULT = ("seq2seq", "wav2vec2", "xlnet", "speech2text")  # all of them take over 3 minutes
 
