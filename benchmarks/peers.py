@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 HERE = Path(__file__).parent.absolute() / "by_hand"
@@ -98,6 +99,10 @@ def main() -> None:
             ratios = [theirs / ours for theirs, ours in zip(seconds[way], seconds[OURS], strict=True)]
             same = "equal losses" if losses[way] == losses[OURS] else "other losses"
             print(f"  {way:<14} {spread(seconds[way])} s, {spread(ratios)} times ours, {same}", flush=True)
+        for way, peer in product((OURS, WITHOUT_RAY), ("floor", "hydra")):
+            if way in ways and peer in ways:
+                ratios = [ours / theirs for ours, theirs in zip(seconds[way], seconds[peer], strict=True)]
+                print(f"  {way} over {peer}: {spread(ratios)}", flush=True)
 
 
 if __name__ == "__main__":
