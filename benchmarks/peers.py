@@ -78,6 +78,10 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
+def ratio(over: list[float], under: list[float]) -> str:
+    return spread([one / other for one, other in zip(over, under, strict=True)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS))
@@ -96,13 +100,12 @@ def main() -> None:
                 print(f"{name} {way}: {taken:.1f} s", file=sys.stderr)
         print(f"{name} grid: {len(losses[OURS])} trials of {GRIDS[name][2]} steps; median (range)")
         for way in ways:
-            ratios = [theirs / ours for theirs, ours in zip(seconds[way], seconds[OURS], strict=True)]
+            times = ratio(seconds[way], seconds[OURS])
             same = "equal losses" if losses[way] == losses[OURS] else "other losses"
-            print(f"  {way:<14} {spread(seconds[way])} s, {spread(ratios)} times ours, {same}", flush=True)
+            print(f"  {way:<14} {spread(seconds[way])} s, {times} times ours, {same}", flush=True)
         for way, peer in product((OURS, WITHOUT_RAY), ("floor", "hydra")):
             if way in ways and peer in ways:
-                ratios = [ours / theirs for ours, theirs in zip(seconds[way], seconds[peer], strict=True)]
-                print(f"  {way} over {peer}: {spread(ratios)}", flush=True)
+                print(f"  {way} over {peer}: {ratio(seconds[way], seconds[peer])}", flush=True)
 
 
 if __name__ == "__main__":
