@@ -194,6 +194,9 @@ class Recipe:
         """A script's own schedule."""
         return self._call("lr_factor", update) if self._script_defines("lr_factor") else 1.0
 
+    def script_run(self) -> str:
+        return self._call("fingerprint") if self._script_defines("fingerprint") else ""
+
     def _script_defines(self, function: str) -> bool:
         return catalog.is_script(self.name) and self.defines(function)
 

@@ -27,7 +27,7 @@ ROWS = [
     ["workers.training", "workers.probes"],
     ["workers.wrapping", "workers.diagnosis"],
     ["workers.precision", "workers.emulation"],
-    ["workers.runtime", "recipes"],
+    ["workers.runtime", "workers.confinement", "recipes"],
     ["workers.schema"],
     ["errors"],
 ]

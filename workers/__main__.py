@@ -7,9 +7,11 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from .jobs.dispatch import run_job
+from .jobs.dispatch import run_as_this_process
 from .schema import serial
 from .schema.messages import Job
 from .schema.records import Measurements
@@ -37,8 +39,8 @@ def main(arguments: list[str]) -> int:
     rendezvous = f"{os.environ['MASTER_ADDR']}:{port}" if spec.world_size > 1 else None
     rank, gpu = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
     job = Job(spec, rank=rank, rendezvous=rendezvous, gpu=gpu)
-    with redirect_stdout(sys.stderr):
-        result = run_job(job)
+    with redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        result = run_as_this_process(replace(job, recordings=scratch), Path(scratch), lambda event: None)
     if job.rank == 0:
         print(serial.dumps(result))
     return int(not isinstance(result, Measurements) or result.status == "error")

@@ -210,8 +210,7 @@ def _run(request: dict[str, Any], connection: socket.socket, texts: dict[str, by
         _pin_sources(texts)
         _keep_temporary_folders_in(Path(request["log"]).parent)
 
-        from .jobs.activity import reporting_activity
-        from .jobs.dispatch import run_job
+        from .jobs.dispatch import run_as_this_process
         from .schema.messages import decode, encode
 
         one_at_a_time = threading.Lock()
@@ -220,8 +219,7 @@ def _run(request: dict[str, Any], connection: socket.socket, texts: dict[str, by
             with one_at_a_time:
                 connection.sendall(json.dumps(encode(message)).encode() + b"\n")
 
-        with reporting_activity(send):
-            reply = run_job(decode(request["job"]), send)
+        reply = run_as_this_process(decode(request["job"]), Path(request["log"]).parent, send)
         sys.stdout.flush()
         send(reply)
         connection.recv(1)  # other ranks may still be reading from this one

@@ -6,25 +6,19 @@ Trials run in processes of their own, and `fix` perhaps days later, so both need
 import hashlib
 import linecache
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.machinery import PathFinder
 from itertools import islice
-from operator import methodcaller
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 
 from ..errors import InputError
+from ..workers.runtime import pickling
 from .sources import uninstalled_paths
 
-_OWN_PACKAGE = __name__.partition(".")[0]
-_INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 _RECIPE = '''"""Written by orchestrator.check: the objects that it was given, as a recipe."""
 
 import linecache
@@ -97,21 +91,18 @@ def freeze(recipe: Path, **objects: Any) -> None:
     functions: list[FunctionType] = []
     modules: set[str] = set()
 
-    class Pickler(cloudpickle.CloudPickler):
+    class Pickler(pickling.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, FunctionType):
                 functions.append(value)
             if isinstance(value, FunctionType | type | ModuleType):
                 modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
-            if isinstance(value, CodeType):
-                return _keeping_its_file(value)
             return super().reducer_override(value)
 
-    with _unimportable_modules_by_value() as by_value:
+    by_value = _unimportable_modules()
+    with pickling.by_value(by_value):
         try:
-            torch.save(
-                objects, stored, pickle_module=SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
-            )
+            Pickler.write(objects, stored)
         except Exception as error:
             raise InputError(
                 f"The model, batches and loss go to other processes, but cannot be pickled: {error}. "
@@ -121,7 +112,7 @@ def freeze(recipe: Path, **objects: Any) -> None:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
     stored = stored.replace(stored.with_name(f"{digest}.pt"))
     # As imports, so that the user's modules count towards the ids and go to a cluster like any recipe's.
-    imported = sorted(name for name in modules - by_value if _is_the_users(name))
+    imported = sorted(name for name in modules - by_value if pickling.is_the_users(name))
     cells = {name: entry for function in functions for name, entry in _cell_of(function)}
     recipe.write_text(
         _RECIPE.format(
@@ -134,15 +125,6 @@ def freeze(recipe: Path, **objects: Any) -> None:
     )
 
 
-def _keeping_its_file(code: CodeType) -> Any:
-    """From 3.1.3 on, cloudpickle drops the name of the file, which a fault's source line needs."""
-    make, arguments = cloudpickle.CloudPickler.dispatch_table[CodeType](code)
-    pickled = make(*arguments)
-    if pickled.co_filename == code.co_filename:
-        return NotImplemented
-    return methodcaller("replace", co_filename=code.co_filename), (pickled,)
-
-
 def _cell_of(function: FunctionType) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Yields the text of the notebook cell that defines it, so that a fault can quote its line."""
     name = function.__code__.co_filename
@@ -150,31 +132,8 @@ def _cell_of(function: FunctionType) -> Iterator[tuple[str, tuple[Any, ...]]]:
         yield name, (0, None, lines, name)
 
 
-def _is_the_users(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or name == "__main__" or name.partition(".")[0] == _OWN_PACKAGE:
-        return False
-    return file.endswith(".py") and not file.startswith(_INSTALLED) and "-packages" not in file
-
-
-@contextmanager
-def _unimportable_modules_by_value() -> Iterator[set[str]]:
+def _unimportable_modules() -> set[str]:
     """Such as a test file: a module that is running now, or that `import` would not find again."""
     running = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
-    names = {
-        name
-        for name in list(sys.modules)
-        if _is_the_users(name) and (name in running or not _can_be_found(name.partition(".")[0]))
-    }
-    with ExitStack() as registered:
-        for name in names - set(cloudpickle.list_registry_pickle_by_value()):
-            if sys.modules[name].__name__ == name:
-                cloudpickle.register_pickle_by_value(sys.modules[name])
-                registered.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        yield names
-
-
-def _can_be_found(package: str) -> bool:
-    """By the path, or by the finder of an editable install. pytest's own finder is not in a trial."""
-    editable = [finder for finder in sys.meta_path if "editable" in getattr(finder, "__name__", "").lower()]
-    return bool(PathFinder.find_spec(package)) or any(finder.find_spec(package, None) for finder in editable)
+    own = filter(pickling.is_the_users, list(sys.modules))
+    return {name for name in own if name in running or not pickling.can_be_found(name)}

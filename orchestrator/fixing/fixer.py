@@ -30,6 +30,7 @@ def fix_trials(
 ) -> Iterator[tuple[Result, Fix | MachineryError]]:
     """Yields each trial's fix once it is stored, or else the error that cut its search short."""
     sweep = replace(results.sweep, trials=[result.trial for result in failed], twins=True)
+    stored = results.sweep
     _require_inputs(sweep, here=is_this_machine(address))
     sweep = with_digests(replace(sweep, digests={}, sources={}))  # the recipe may have changed since
     with executor_for(sweep, address) as executor:
@@ -37,7 +38,8 @@ def fix_trials(
         sweep = replace(sweep, machine=machine, digests=sweep.digests | digests)
         executor.require_room(max(trial.spec.world_size for trial in sweep.trials))
         # The sweep as a whole read its keys; these trials alone need not.
-        inspection.look(sweep.trials, executor, check_keys=False)
+        found = inspection.look(sweep.trials, executor, check_keys=False)
+        inspection.set_aside_other_runs(found, stored.trials, results.store)
         yield from _Fixer(results, sweep, executor).run(failed)
 
 

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..recipes import catalog
 from ..scheduling.executor import Executor
 from ..scheduling.work import Work
+from ..store import Store
 from ..workers.schema.messages import Failure, Inspection, InspectRequest
 from ..workers.schema.spec import PLAN_KEYS, Spec
 from .console import say
@@ -46,18 +47,21 @@ def _named_parts(spec: Spec) -> list[Any]:
 def _inspections(trials: Iterable[Trial], trees: bool, check_keys: bool) -> list[Work]:
     """One for each model and data, as long as it has a value that no earlier one had."""
     groups: dict[str, dict[str, Spec]] = defaultdict(dict)
+    script_steps: dict[str, int] = defaultdict(int)
     for spec in (replace(trial.spec, device="cpu") for trial in trials):
         train = spec.train
+        script_steps[spec.recording] = max(script_steps[spec.recording], spec.script_steps)
         variant = (spec.world_size, train.accumulate, _named_parts(spec))
         key = repr((variant, bool(train.validate_every), spec.wrap if trees else None))
         groups[repr((spec.recipe, spec.script_args, own_keys(spec)))].setdefault(key, spec)
     works: list[Work] = []
     seen: set[str] = set()
     for first, *others in (list(specs.values()) for specs in groups.values()):
-        values = {repr((first.recipe, item)) for item in (*own_keys(first).items(), ())}
-        if values - seen and (len(works) < _MOST_LOOKS or repr((first.recipe, ())) not in seen):
+        values = {repr((first.recording, item)) for item in (*own_keys(first).items(), ())}
+        if values - seen and (len(works) < _MOST_LOOKS or repr((first.recording, ())) not in seen):
             seen |= values
-            request = InspectRequest([first, *others], list(own_keys(first)) if check_keys else [], trees)
+            given = list(own_keys(first)) if check_keys else []
+            request = InspectRequest([first, *others], given, trees, script_steps[first.recording])
             works.append(Work(first, request, f"A look at {Path(first.recipe).name}", urgent=True))
     return works
 
@@ -81,6 +85,16 @@ def look(trials: list[Trial], executor: Executor, trees: bool = False, check_key
 def say_notes(found: Found) -> None:
     for note in dict.fromkeys(note for _, inspection in found for note in inspection.notes):
         say(note)
+
+
+def set_aside_other_runs(found: Found, trials: list[Trial], store: Store) -> None:
+    """A script may give other weights or batches than it did for a stored twin, as after a new checkpoint."""
+    runs = {request.specs[0].recording: inspection.script_run for request, inspection in found}
+    for trial in trials:
+        stored, now = store.measurements(trial.id), runs.get(trial.spec.recording)
+        if now and stored and stored.script_run not in ("", now):
+            for earlier in (stored, *store.replicas(trial.id)):
+                earlier.measured_by = "another run of its script"
 
 
 def _require_read(found: Found) -> None:

@@ -36,7 +36,9 @@ def run_sweep(sweep: Sweep, store: Store, executor: Executor, with_report: bool 
     for ranks in {trial.spec.world_size for trial in missing}:
         executor.require_room(ranks)
     if missing:
-        inspection.say_notes(inspection.look(sweep.trials, executor))
+        found = inspection.look(sweep.trials, executor)
+        inspection.say_notes(found)
+        inspection.set_aside_other_runs(found, sweep.trials, store)
     with store.locked():
         earlier = store.earlier_sweep()
         sweep = prediction.with_predictions(_continuing(sweep, earlier), earlier, executor)
@@ -118,7 +120,8 @@ def _train(sweep: Sweep, store: Store, executor: Executor, with_report: bool) ->
 def _say_what_is_stale(sweep: Sweep, store: Store) -> None:
     results = [store.measurements(trial.id) for trial in sweep.trials]
     if stale := [result for result in results if result and is_stale(result) and result.status != "error"]:
-        say(f"Measuring again {counted(len(stale), 'trial')} that another version of Orchestrate measured")
+        trials = counted(len(stale), "trial")
+        say(f"Measuring again {trials} that another version of Orchestrate, or run of the script, measured")
     fixes = [store.fix(trial.id) for trial in sweep.trials if is_stale(store.measurements(trial.id))]
     if any(fix and is_stale(fix) for fix in fixes):
         say(f"To prove their fixes again: {command_line(['orchestrate', 'fix', str(store.folder)])}")

@@ -11,6 +11,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +121,9 @@ class Unpacked:
             return {key: self.moved(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.moved, value))
-        if isinstance(value, str) and value.startswith(catalog.HUB_PREFIX):
-            return catalog.HUB_PREFIX + self.moved(value.removeprefix(catalog.HUB_PREFIX))
+        for prefix in (catalog.HUB_PREFIX, catalog.SCRIPT_PREFIX):
+            if isinstance(value, str) and value.startswith(prefix):
+                return prefix + self.moved(value.removeprefix(prefix))
         return (
             self.root + value
             if isinstance(value, str) and catalog.split_object(value)[0] in self.paths
@@ -140,8 +142,9 @@ def unpack(archive: bytes, folder: Path, directory: str) -> Unpacked:
     return Unpacked(root, frozenset(manifest.paths), [root + path for path in manifest.roots])
 
 
-def copy_package(folder: Path) -> str:
-    """Our own code as a plain folder for Ray's `py_modules`: no links, and no .gitignore above it."""
-    copy = folder / _PACKAGE.name
-    shutil.copytree(_PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    return str(copy)
+def copy_packages(folder: Path) -> list[str]:
+    """Our code, and what stores a script's run, as plain folders for Ray's `py_modules`: without links."""
+    pickler = find_spec("cloudpickle")
+    packages = [_PACKAGE, *([Path(pickler.origin).parent] if pickler and pickler.origin else [])]
+    ignore = shutil.ignore_patterns("__pycache__")
+    return [str(shutil.copytree(package, folder / package.name, ignore=ignore)) for package in packages]

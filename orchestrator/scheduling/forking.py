@@ -41,7 +41,7 @@ _LONGEST_TEMP_PATH = 16  # Ray puts sockets below it, and their paths end at 107
 
 def _modules_for(specs: Iterable[Spec], directory: str) -> list[str]:
     """What the jobs would each import: first what a look at a recipe needs, then what training adds."""
-    modules = [f"{_PACKAGE.name}.workers.jobs.{name}" for name in ("dispatch", "activity")]
+    modules = [f"{_PACKAGE.name}.workers.jobs.dispatch"]
     later = ["torch._dynamo"]
     for recipe, backend, shard in dict.fromkeys((s.recipe, s.wrap.backend, s.wrap.shard) for s in specs):
         sources = sources_of(recipe, directory)
@@ -55,6 +55,11 @@ def _modules_for(specs: Iterable[Spec], directory: str) -> list[str]:
             name = "fairscale_backend" if backend == "fairscale" else "fully_sharded"
             later.append(f"{_PACKAGE.name}.workers.wrapping.{name}")
     return list(dict.fromkeys([*modules, SERVE_NOW, *later]))
+
+
+def recordings_beside(server: str) -> Path:
+    """Where the jobs of the server at that address keep the runs of scripts."""
+    return Path(server).with_name("recordings")
 
 
 def scratch_folder() -> Path:

@@ -16,6 +16,7 @@ from pathlib import Path
 from ..definitions import Resources
 from ..workers.schema import checkpoint_files, serial
 from ..workers.schema.messages import Doing, Event, Imported, Job, Reply, decode, encode
+from .forking import recordings_beside
 from .job_log import JobLog
 from .work import News, Outcome, Printed, Work, most_telling, no_reply
 
@@ -107,6 +108,7 @@ def _request(share: Share, rank: int, log: Path) -> bytes:
     work = share.work
     rendezvous = share.rendezvous or (str(log.with_name("ranks")) if work.ranks > 1 else None)
     job, environment = Job(work.spec, work.request, rank, rendezvous, share.resources.cpus), share.environment
+    job = replace(job, recordings=str(recordings_beside(share.server)))
     if share.cards:  # NCCL links only GPUs that a process can see, so it sees all of the job's on this node
         visible = sorted({*share.cards, *share.cards_on_node})
         job = replace(job, gpu=visible.index(share.cards[share.ranks.index(rank)]))

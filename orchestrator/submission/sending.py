@@ -56,4 +56,4 @@ def _command(task: str) -> str:
 
 def _runtime(scratch: Path) -> dict[str, Any]:
     (scratch / "parcel").mkdir()
-    return {"working_dir": str(scratch / "parcel"), "py_modules": [bundle.copy_package(scratch)]}
+    return {"working_dir": str(scratch / "parcel"), "py_modules": bundle.copy_packages(scratch)}

@@ -1,13 +1,12 @@
 """Runs a training script under a session."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from ..errors import FAILED, INTERRUPTED, NOT_STABLE, InputError
 from ..recipes.catalog import SCRIPT_PREFIX
-from ..workers.attach.scripts import around_import, run_script
+from ..workers.attach.scripts import once_imported, run_script
 from .session import Session
 
 
@@ -23,23 +22,16 @@ def watch_script(script: str, arguments: list[str], out: Path | None, on_fault: 
         raise InputError(f"{script}: no such script.{hint}")
     session = Session(script, f"{SCRIPT_PREFIX}{path.absolute()}", arguments, out, on_fault, wandb)
 
-    def attach() -> None:
+    def attach(torch: ModuleType) -> None:
         try:
             session.attach(lambda fault: _Stopped())
         except Exception as error:
             session.tell(f"The script runs unwatched. {type(error).__name__}: {error}")
 
-    @contextmanager
-    def then_attach() -> Iterator[None]:
-        """A script may set variables that torch reads as it is imported, such as its number of threads."""
-        yield
-        attach()
-
     ended_by: BaseException | None = None
     try:
-        if "torch" in sys.modules:
-            attach()
-        with around_import("torch", then_attach):
+        # Not sooner: a script may set variables that torch reads as it is imported, such as its threads.
+        with once_imported("torch", attach):
             run_script(path, arguments)
     except BaseException as error:
         ended_by = error

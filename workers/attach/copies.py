@@ -3,6 +3,8 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Collection
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -40,8 +42,12 @@ def plain_copy(model: nn.Module, with_weights: bool, without_hooks: Collection[i
         for tensor in tensors_in(list(vars(module).values())):
             if id(tensor) not in memo:
                 memo[id(tensor)] = _copied(tensor, with_weights)
+    parts = set(memo)
     for module in modules:
         attributes = _own_attributes(module, without_hooks)
+        for item in (item for _, value in attributes for item in _items(value)):
+            if isinstance(function := item.func if isinstance(item, partial) else item, FunctionType):
+                _rebind(function, parts, memo)
         vars(memo[id(module)]).update(
             {key: value if key in _SHARED else _copied_if_possible(value, memo) for key, value in attributes}
         )
@@ -86,6 +92,39 @@ def _own_attributes(module: nn.Module, without_hooks: Collection[int]) -> list[t
 
 def _is_a_wrappers(hook: Any) -> bool:
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed")
+
+
+def _items(value: Any) -> list[Any]:
+    """The value itself, or else the members of a plain container."""
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _rebind(function: FunctionType, parts: set[int], memo: dict[int, Any]) -> None:
+    """deepcopy leaves a function as it is, though it may hold `parts` of the model, as a lambda does."""
+
+    def holds_a_part(value: Any) -> bool:
+        owners = (item.__self__ if isinstance(item, MethodType) else item for item in _items(value))
+        return any(id(owner) in parts for owner in owners)
+
+    def moved(value: Any) -> Any:
+        return _copied_if_possible(value, memo) if holds_a_part(value) else value
+
+    cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+    contents = [cell.cell_contents if cell != CellType() else None for cell in cells]
+    if id(function) in memo or not any(map(holds_a_part, (*contents, *defaults))):
+        return
+    closure = tuple(
+        CellType(moved(value)) if holds_a_part(value) else cell
+        for cell, value in zip(cells, contents, strict=True)
+    )
+    rebound = FunctionType(
+        function.__code__, function.__globals__, function.__name__, tuple(map(moved, defaults)), closure
+    )
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    memo[id(function)] = rebound
 
 
 def _copied_if_possible(value: Any, memo: dict[int, Any]) -> Any:

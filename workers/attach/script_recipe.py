@@ -1,5 +1,6 @@
 """The recipe that a script's recorded steps make."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from ...errors import InputError
 from ..diagnosis import exceptions
 from ..runtime import randomness, ranks
+from ..runtime.tensors import local, sample
 from .copies import plain_copy
 from .tape import Setting, Tape
 
@@ -40,13 +42,25 @@ class Taken:
 
 
 class ScriptRecipe:
-    def __init__(self, name: str, taken: Taken) -> None:
+    def __init__(self, name: str, taken: Taken, steps: int) -> None:
+        """It trains on the first so many `steps`, of however many were taken."""
         if not taken.rates:
             raise InputError("it has no torch optimizer, and ended before its own update could be measured")
+        taken = replace(taken, steps=taken.steps[:steps], rates=taken.rates[:steps])
         self._name, self._taken = name, taken
         self._peaks = max(taken.rates, key=max)
         self._frozen = [name for name, module in taken.model.named_modules() if not module.training]
         self._sums_rows = False
+
+    def fingerprint(self) -> str:
+        """Equal for two runs of the script that began with the same weights and batches."""
+        taken = self._taken
+        batches = (each.value for tapes in taken.steps[:2] for tape in tapes for each in tape.batch)
+        sums = [
+            float(sample(local(each).real).double().cumsum(0).sum())
+            for each in (*taken.model.parameters(), *batches)
+        ]
+        return hashlib.sha256(repr(sums).encode()).hexdigest()[:12]
 
     def build(self) -> nn.Module:
         return plain_copy(self._taken.model, with_weights=True)
@@ -115,11 +129,14 @@ class ScriptRecipe:
             try:
                 model = self.build()
                 self.optimizer([], model)
-                whole = float(first[0]["tape"].loss(model, replace(taken.setting, faithful=True)).detach())
+                loss = first[0]["tape"].loss(model, replace(taken.setting, faithful=True))
             except Exception as error:
                 raise InputError(
                     f"on a copy of its model, its step raises {exceptions.summary(error)}"
                 ) from None
+            whole = float(loss.detach())
+            if _reaches(loss, set(taken.model.parameters())):
+                raise InputError("its model's code uses the model through a global variable, and not `self`")
             if math.isfinite(taken.first_loss) and not _close(whole, taken.first_loss):
                 raise InputError(
                     f"its first loss is {taken.first_loss:.4g}, but {whole:.4g} on a copy of its model"
@@ -139,6 +156,17 @@ class ScriptRecipe:
             reason = f"its step does not run on a part of a batch, as ranks need: {exceptions.summary(error)}"
             raise InputError(reason) from None
         self._sums_rows = abs(total - whole) < abs(total / pieces - whole)
+
+
+def _reaches(loss: Tensor, weights: set[nn.Parameter]) -> bool:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if getattr(node, "variable", None) in weights:
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _close(one: float, other: float) -> bool:

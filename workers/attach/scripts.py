@@ -3,7 +3,7 @@
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,7 +37,7 @@ class _Finder:
         execute = spec.loader.exec_module
 
         def execute_in_context(module: ModuleType) -> None:
-            with self._context():
+            with self._context() if module.__name__ == name else nullcontext():  # a loader may be shared
                 execute(module)
 
         spec.loader.exec_module = execute_in_context  # type: ignore[method-assign]
@@ -54,3 +54,18 @@ def around_import(name: str, context: Callable[[], AbstractContextManager[Any]])
     finally:
         if finder in sys.meta_path:
             sys.meta_path.remove(finder)
+
+
+@contextmanager
+def once_imported(name: str, change: Callable[[Any], None]) -> Iterator[None]:
+    """Hands that module to `change`: at once, or else when it has been imported meanwhile."""
+
+    @contextmanager
+    def then_change() -> Iterator[None]:
+        yield
+        change(sys.modules[name])
+
+    if name in sys.modules:
+        change(sys.modules[name])
+    with around_import(name, then_change):
+        yield

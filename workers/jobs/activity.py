@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from ...recipes.loader import Recipe
-from ..attach.takeover import take_over
+from ..attach import script_run
 from ..diagnosis.replay import Replayer
 from ..diagnosis.search import modules_that_cure
 from ..runtime.storage import StorageCounter
@@ -33,7 +33,7 @@ _DOWNLOADERS = (
 _ACTIVITIES: dict[str, tuple[Callable[..., Any], ...]] = {
     "searching for the modules that cure the step": (modules_that_cure,),
     "replaying the step": (Replayer.run,),
-    "running the script": (take_over,),
+    "running the script": (script_run.record,),
     "building the model": (Recipe.build, assembly.assemble),
     "loading weights": (init_from.read_start, Checkpoints.resume),
     "validating": (validate,),

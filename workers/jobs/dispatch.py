@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -20,10 +21,22 @@ from ..schema.messages import (
     SearchRequest,
 )
 from ..schema.records import Fault, Measurements
+from .activity import reporting_activity
 from .inspect import inspect_recipe
 from .predict import plan, predict
+from .recipes import confine_a_scripts_job, record_scripts
 from .search import search_modules
 from .train import train
+
+
+def run_as_this_process(job: Job, scratch: Path, report: Callable[[Event], None]) -> Reply:
+    """For a new process, which does nothing else. `scratch` is removed after it."""
+    try:
+        confine_a_scripts_job(job, scratch)
+    except Exception as error:
+        return _failure(error)
+    with reporting_activity(report):
+        return run_job(job, report)
 
 
 def run_job(job: Job, report: Callable[[Event], None] = lambda event: None) -> Reply:
@@ -32,6 +45,7 @@ def run_job(job: Job, report: Callable[[Event], None] = lambda event: None) -> R
         os.environ.setdefault(name, value)
     request = job.request
     try:
+        record_scripts(job)
         if isinstance(request, InspectRequest):
             return inspect_recipe(job.spec, request, report)
         if isinstance(request, PredictRequest):

@@ -69,6 +69,7 @@ class TrialLoop:
         """`until` stops before that step, leaving the trial as the step would find it."""
         measured = self.measured
         measured.data_source = self.trainer.recipe.data_source()
+        measured.script_run = self.trainer.recipe.script_run()
         for step in count(len(measured.losses)):
             if step == until:
                 return

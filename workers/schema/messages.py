@@ -23,6 +23,7 @@ class InspectRequest:
     specs: list[Spec]  # the trials of this model and data
     keys: list[str]  # those that the user set, and that only the recipe can read
     trees: bool = False  # also draw each spec's wrap tree
+    script_steps: int = 0  # that the longest trial of its script needs
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Job:
     rendezvous: str | None = None  # host:port of rank 0, or the path of a file that all ranks can reach
     threads: int = 1
     gpu: int = 0  # its place among the visible ones
+    recordings: str | None = None  # the folder in which this node keeps the runs of scripts
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Inspection:
     keys_read: list[str] | None = None  # None where the recipe could not be run far enough to tell
     wrap_trees: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the recipe chose and read, for the user
+    script_run: str = ""  # as in Measurements
 
 
 @dataclass(frozen=True)

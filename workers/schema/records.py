@@ -183,6 +183,7 @@ class Measurements:
     adam_eps: float | None = None
     batch_size: int | None = None
     data_source: str | None = None
+    script_run: str = ""  # a fingerprint of the weights and batches that a script began with
     hardware: str = ""
     measured_by: str = ""  # the version of the code that ran the trial
     resumed_at: int | None = None

@@ -1,9 +1,11 @@
 """Everything that defines one trial. Imports no torch, so the driver shares it."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_STEPS = 60
+_SCRIPT_STEPS_WITHOUT_A_LIMIT = 1000
 SCHEDULES = ("constant", "cosine", "inverse_sqrt")
 ROUNDING_OPTIMIZERS = ("adamw-kahan", "adamw-stochastic")  # they keep what 16-bit weights would lose
 SCALER_KEYS = ("train.loss_scale", "train.loss_scale_window", "train.min_loss_scale")
@@ -90,6 +92,18 @@ class Spec:
     script_args: list[str] = field(default_factory=list)  # the command line of a `script:` recipe
     force_lr: bool = False  # train.lr replaces the rate of a recipe's own optimizer
     replica: int = 0  # above 0: the same run with another batch order and other random masks
+
+    @property
+    def script_steps(self) -> int:
+        """How many of a script's own steps the trial needs."""
+        limit = self.train.step_limit or _SCRIPT_STEPS_WITHOUT_A_LIMIT
+        return max(2, limit + int(self.data.get("skip") or 0))
+
+    @property
+    def recording(self) -> str:
+        """The name of the file that holds a script's run."""
+        command = repr((self.recipe, self.script_args))
+        return f"{hashlib.sha256(command.encode()).hexdigest()[:16]}.pt"
 
     @property
     def is_wrapped(self) -> bool:

@@ -1,6 +1,6 @@
 """Sets a trial up, always in this order: seed, build in fp32, cast, move, checkpoint, shard, optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -35,14 +35,14 @@ from .schedule import Schedule, replaces_the_recipes
 _REPLICA_SEED_STRIDE = 7919
 
 
-def load_recipe(spec: Spec, make_source: Callable[[Spec], Any] | None = None) -> Recipe:
-    """`make_source` gives the functions of a recipe that cannot be imported, such as a script's."""
+def load_recipe(spec: Spec, source: Any = None) -> Recipe:
+    """`source` has the functions of a recipe that cannot be imported, such as a script's."""
     values = {"model": spec.model, "data": {"path": None} | spec.data, "train": asdict(spec.train)}
     values["train"] |= spec.train_extra | {"steps": spec.train.step_limit}
     # Seeded first, as a recipe may draw its data or weights while it is imported.
     randomness.seed_host(spec.seed)
     config = Config(values | {"seed": spec.seed, "world_size": spec.world_size})
-    return Recipe(spec.recipe, config, make_source(spec) if make_source else None)
+    return Recipe(spec.recipe, config, source)
 
 
 def build(recipe: Recipe, spec: Spec, start: init_from.Start | None = None) -> nn.Module:

@@ -151,7 +151,7 @@ def joined_ray(address: str) -> Iterator[None]:
             # That one must not be left, as it may be missing at the moment of return: see JoinedRay.
             with nullcontext() if job.get("working_dir") else chdir(folder), keeping_signal_handlers():
                 runtime = (
-                    None if job.get("py_modules") else {"py_modules": [bundle.copy_package(Path(folder))]}
+                    None if job.get("py_modules") else {"py_modules": bundle.copy_packages(Path(folder))}
                 )
                 ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
         except ray.exceptions.AuthenticationError:

@@ -9,6 +9,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -17,11 +18,14 @@ import ray
 
 from ...config.identity import digest_of, installed_version
 from ...errors import InputError
+from ...recipes import catalog
+from ...store import write_atomically
 from ...workers.schema import checkpoint_files
 from ...workers.schema.messages import TrainRequest, decode, encode
 from ...workers.schema.records import Measurements
+from ...workers.schema.spec import Spec
 from .. import bundle
-from ..forking import ForkServer, scratch_folder
+from ..forking import ForkServer, recordings_beside, scratch_folder
 from ..supervisor import Share, supervise
 from ..work import News, Outcome
 
@@ -66,6 +70,20 @@ class Host:
             for rank in range(work.ranks)
         }
         return {rank: max(found) for rank, found in steps.items() if found}
+
+    def recording(self, spec: Spec) -> bytes | None:
+        """The run of that spec's script, if this node has it."""
+        path = self._recording(spec)
+        return path.read_bytes() if path.exists() else None
+
+    def lacks_recording(self, spec: Spec) -> bool:
+        return not self._recording(spec).exists()
+
+    def take_recording(self, spec: Spec, content: bytes) -> None:
+        write_atomically(self._recording(spec), content)
+
+    def _recording(self, spec: Spec) -> Path:
+        return recordings_beside(self._server.address) / self._unpacked.moved_spec(spec).recording
 
     def stop(self) -> None:
         self._server.stop()
@@ -114,6 +132,8 @@ def run_share(share: Share, run: str) -> Iterator[list[News] | Outcome]:
         return
     server, files = _ask_host(run)
     work = share.work
+    if catalog.is_script(work.spec.recipe):
+        _fetch_recording(work.spec, run)
     request = decode(files.moved(encode(work.request)))
     if isinstance(request, TrainRequest):
         request = TrainRequest(_folder(share))
@@ -146,6 +166,18 @@ def _ask_host(run: str) -> tuple[str, bundle.Unpacked]:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.2)
+
+
+def _fetch_recording(spec: Spec, run: str) -> None:
+    """From the node that ran the script. If that node is gone, this one's job runs it again."""
+    own: Any = ray.get_actor(host_name(run, ray.get_runtime_context().get_node_id()))
+    for node in ray.nodes():
+        with suppress(ValueError, ray.exceptions.RayError):
+            if not ray.get(own.lacks_recording.remote(spec)):
+                return
+            other: Any = ray.get_actor(host_name(run, node["NodeID"]))
+            if node["Alive"] and (content := ray.get(other.recording.remote(spec))):
+                ray.get(own.take_recording.remote(spec, content))
 
 
 def _folder(share: Share) -> str | None:

@@ -1,5 +1,7 @@
 """`script:` recipes. A trial in fp32 must do what the script itself does."""
 
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -7,8 +9,8 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.recipes.catalog import looks_like_a_script
-from orchestrator.workers.attach.takeover import take_over
 from orchestrator.workers.jobs.dispatch import run_job
+from orchestrator.workers.jobs.recipes import load_recipe, record_scripts
 from orchestrator.workers.schema.messages import Job
 from orchestrator.workers.schema.spec import Spec, Train
 
@@ -33,8 +35,6 @@ SCRIPT = """
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        if len(sys.argv) > 1:
-            torch.save(model.state_dict(), sys.argv[1])
     """
 
 
@@ -42,6 +42,11 @@ def spec_of(script, *arguments, precision="fp32", **train):
     return Spec(
         f"script:{SCRIPTS / script}", precision, train=Train(**{"steps": 6} | train), script_args=[*arguments]
     )
+
+
+def take_over(spec):
+    record_scripts(Job(spec))
+    return load_recipe(spec)
 
 
 @pytest.fixture
@@ -56,15 +61,77 @@ def test_a_trial_has_the_scripts_own_losses(accumulate, script, unwatched):
     assert run_job(Job(spec_of(script, accumulate=accumulate))).losses == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_scripts_checkpoint_is_left_alone(script, tmp_path):
-    (tmp_path / "best.pt").write_text("a week of training")
-    assert len(list(take_over(spec_of(script, str(tmp_path / "best.pt"))).batches())) == 6
-    assert (tmp_path / "best.pt").read_text() == "a week of training"
+HELD = {
+    "lambda": "up = self.up; self.body = lambda x: up(x).tanh()",
+    "log": "self.log, self.lock = open('log', 'w'), threading.Lock(); self.body = self.logged",
+    "scripted": "self.body = lambda x, up=self.up: squash(up(x))",
+    "parametrised": "self.body = nn.utils.parametrizations.weight_norm(self.up)",
+    "imported": "self.body = helpers.Doubled(self.up); helpers.SETTINGS['factor'] = 3",
+    "patched": "nn.Tanh.forward = lambda _, x: x.sin(); self.body = nn.Sequential(self.up, nn.Tanh())",
+    "operator": "self.body = lambda x, up=self.up, op=torch.ops.aten.tanh: op(up(x))",
+    "global": "self.body = lambda x: model.up(x)",
+}
+HOLDER = """
+    import sys, threading, torch, helpers
+    from torch import nn
+    @torch.jit.script
+    def squash(x):
+        return x * x.sigmoid()
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(4, 4)
+            {}
+        def logged(self, x):
+            with self.lock:
+                print(x.shape, file=self.log)
+            return self.up(x)
+        def forward(self, x):
+            return self.body(x)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for _ in range(4):
+        loss = model(torch.randn(8, 4)).square().mean()
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+        print("LOSS", loss.item())
+    """
+HELPERS = """
+    import torch
+    torch.manual_seed(0)
+    SETTINGS = {"factor": 2}
+    class Doubled(torch.nn.Sequential):
+        def forward(self, x):
+            return SETTINGS["factor"] * super().forward(x)
+    """
+
+
+def test_what_a_model_holds_reaches_the_trials(orchestrate):
+    orchestrate.write("helpers.py", HELPERS)
+    names = [name for name in HELD if name != "global"]
+    for name in HELD:
+        orchestrate.write(f"with_{name}.py", HOLDER.format(HELD[name]))
+    orchestrate.write("all.yaml", f"sweep: {{recipe: {[f'script:with_{name}.py' for name in names]}}}")
+    orchestrate("sweep", "all.yaml", "train.steps=4", "--out", "out", "--address", "none")
+    trials = orchestrate.report("out")["trials"]
+    assert len(trials) == len(names)
+    for trial in trials:
+        script = trial["recipe"].removeprefix("script:")
+        printed = subprocess.check_output([sys.executable, script], cwd=orchestrate.folder, text=True)
+        assert trial["losses"] == pytest.approx([float(word) for word in printed.split()[1::2]]), script
+    assert "global variable" in orchestrate("check", "script:with_global.py", expect=2).stderr
+
+
+def test_a_script_that_gives_other_batches_now_is_not_judged_by_a_stored_twin(orchestrate):
+    orchestrate.write("train.py", SCRIPT.replace("manual_seed(0)", "seed()"))
+    for precision in ("fp32", "fp32,fp16-mixed"):
+        orchestrate("check", "script:train.py", f"precision={precision}", "train.steps=3", "--out", "out")
+    fp32, fp16 = orchestrate.report("out")["trials"]
+    assert fp16["losses"][0] == pytest.approx(fp32["losses"][0], rel=1e-3)
 
 
 def test_an_update_by_hand_becomes_sgd():
     recipe = take_over(spec_of("loops.py", "by_hand"))
-    (group,) = recipe.optimizer([], recipe.build()).param_groups
+    (group,) = recipe.optimizer(recipe.build()).param_groups
     assert (group["lr"], recipe.clip_norm()) == (pytest.approx(0.1, rel=1e-3), 0.5)
 
 
