@@ -1,5 +1,6 @@
-"""A recipe that fine-tunes a pretrained language model with LoRA adapters. Needs peft.
+"""A recipe that fine-tunes a pretrained language model with LoRA adapters.
 
+pip install '.[lora]'  # in the clone
 orchestrate check examples/lora.py data.path=my_text.txt
 """
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from .. import options
+from .. import extras, options
 from ..config import Config
 from .corpus import Corpus
 from .embedded import tones
@@ -56,6 +56,7 @@ def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
     """`label` is "text", "speaker", or None where the audio alone is needed."""
 
     def read(split: list[Path]) -> Source[Utterance]:
+        extras.require("audio", "Reading audio files")
         columns = (AUDIO, *([LABELS[label]] if label else []), *SEGMENT)
         if tables := tables_in(split):
             rows = read_table(tables, columns, config, _ljspeech_hints(tables[0], config))
@@ -145,8 +146,8 @@ def _opened(row: Row, longest: float) -> Iterator[tuple[Any, int]]:
     """The sound file at the start of the row's segment, and the segment's number of frames."""
     try:
         import soundfile
-    except (ImportError, OSError) as error:
-        raise InputError(f"Reading audio files needs the soundfile package: {error}") from None
+    except OSError as error:
+        raise InputError(f"Reading audio files needs the system's libsndfile: {error}") from None
 
     clip, offset = _clip(row), row.seconds("offset")
     # Without an offset, a manifest's duration is a rounded note and not a cut.

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import InputError
-from .. import options
+from .. import extras, options
 from ..config import Config
 
 
@@ -27,8 +26,7 @@ class Adapters:
             return None
         if not options.text(config, "model.pretrained"):
             raise InputError("model.lora adapts a pretrained model. Name one in model.pretrained.")
-        if not find_spec("peft"):
-            raise InputError("model.lora needs peft. Install it with: pip install 'orchestrate[lora]'")
+        extras.require("lora", "model.lora")
         targets = options.lookup(config, "model.lora_targets", ())
         return cls(
             rank,

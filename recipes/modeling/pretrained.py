@@ -14,7 +14,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import InputError
-from .. import options
+from .. import extras, options
 from ..config import Config
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
@@ -210,6 +210,8 @@ def _explained(name: str) -> Iterator[None]:
             raise InputError(
                 f"{name} runs code of its own. Allow that with model.trust_remote_code=true."
             ) from None
+        if "sentencepiece" in str(error).lower():
+            extras.require("sentencepiece", f"The tokenizer of {name}")
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"{name} cannot be loaded from the hub or as a folder: {reason}") from None
 

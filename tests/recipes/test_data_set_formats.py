@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import json
+import sys
 import tarfile
 from itertools import islice
 from random import Random
@@ -140,6 +141,31 @@ def test_packed_text_and_its_shards_read_like_plain_text(configure, folder_of):
     files = {f"wiki_{n}.txt.gz": gzip.compress(f"Part {n}.\r\n".encode()) for n in range(2)}
     found = text.passages(configure(data__path=folder_of(files), data__held_out=0)).sample(5)
     assert sorted(passage.text for passage in found) == ["Part 0.\n", "Part 1.\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "library", "extra"),
+    [
+        ("seq2seq", "a.parquet", "pyarrow", "tables"),
+        ("xlnet", "a.txt.zst", "pyarrow", "tables"),
+        ("wav2vec2", "a.csv", "soundfile", "audio"),
+        ("speaker", "a.csv", "scipy", "audio"),
+    ],
+)
+def test_a_missing_extra_is_named_before_any_trial(
+    recipe, folder_of, monkeypatch, name, path, library, extra
+):
+    loaded = recipe(name, data__path=folder_of({path: b""}) / path)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(InputError, match=rf"needs {library}\. In your clone.* pip install '\.\[{extra}\]'"):
+        loaded.warm_up()
+
+
+def test_gzip_needs_no_extra_and_zstd_reads_with_one(pairs_in, monkeypatch):
+    expected = pairs_in({"a.jsonl": jsonl(ROWS)})
+    assert pairs_in({"a.jsonl.zst": pyarrow.compress(jsonl(ROWS), "zstd", asbytes=True)}) == expected
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert pairs_in({"a.jsonl.gz": gzip.compress(jsonl(ROWS))}) == expected
 
 
 def tar_of_text():

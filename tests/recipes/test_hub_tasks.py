@@ -1,6 +1,7 @@
 """`hf:` picks its task from the checkpoint, and its first loss is that of transformers or plain PyTorch."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn import functional
 
 from orchestrator.errors import InputError
-from orchestrator.recipes.modeling import lora
 from orchestrator.workers.wrapping.skeleton import build_skeleton
 
 WORDS = ["<pad>", "<unk>", "<end>", "<mask>", "user", "assistant", *"abcdefgh"]
@@ -239,8 +239,8 @@ def test_lora_takes_named_layers_and_says_what_it_lacks(start, save, monkeypatch
         start(name, model__lora=2, model__lora_targets="query")
     with pytest.raises(InputError, match=r"model\.pretrained"):
         start("xlnet", model__lora=2)
-    monkeypatch.setattr(lora, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"orchestrate\[lora\]"):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(InputError, match=r"needs peft.*pip install '\.\[lora\]'"):
         start(name, model__lora=2)
 
 

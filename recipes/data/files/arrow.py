@@ -1,4 +1,4 @@
-"""What pyarrow reads for us: Parquet and Arrow tables a batch at a time, and compressed files."""
+"""What pyarrow reads for us: Parquet and Arrow tables a batch at a time, and zstd and lz4 files."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -1,17 +1,21 @@
 """A text file of any size: its lines from the start, or blocks of them from anywhere."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from ....errors import InputError
+from ... import extras
 from ..shuffling import scattered
 from . import formats
 
@@ -110,16 +114,26 @@ class TextFile:
 @contextmanager
 def _bytes_of(path: Path) -> Iterator[BinaryIO]:
     try:
-        if codec := formats.codec(path):
+        with _opened(path) as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or f"cannot be unpacked ({error})"
+        raise InputError(f"{path}: {reason}.") from None
+
+
+def _opened(path: Path) -> Any:
+    match formats.codec(path):
+        case None:
+            return path.open("rb")
+        case "gzip":
+            return gzip.open(path)
+        case "bz2":
+            return bz2.open(path)
+        case codec:
+            extras.require("tables", f"Unpacking {path}")
             from .arrow import decompressed
 
-            stream = decompressed(path, codec)
-        else:
-            stream = path.open("rb")
-        with stream:
-            yield stream
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or f'cannot be unpacked ({error})'}.") from None
+            return decompressed(path, codec)
 
 
 def small_enough(lines: Iterator[Line]) -> list[Line] | None:

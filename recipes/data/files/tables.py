@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 from ....errors import InputError
-from ... import options
+from ... import extras, options
 from ...config import Config
 from ..shuffling import interleaved, mixed
 from ..source import Source, in_memory
@@ -77,6 +77,7 @@ def _joined(shards: Iterator[Source[Row]]) -> list[Row] | None:
 
 @lru_cache(maxsize=2 * SHARDS_AT_ONCE)
 def _read_columnar(path: Path, modified: int, columns: tuple[Column, ...]) -> Source[Row]:
+    extras.require("tables", f"Reading {path}")
     from .arrow import read_columnar  # pyarrow costs 30 MB, which most trials need not pay
 
     return read_columnar(path, columns)
