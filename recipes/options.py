@@ -34,6 +34,10 @@ def flag(config: Config, key: str, default: bool) -> bool:
     return value
 
 
+def optional_flag(config: Config, key: str) -> bool | None:
+    return None if lookup(config, key) is None else flag(config, key, False)
+
+
 def count(config: Config, key: str, default: int, least: int = 1) -> int:
     value = lookup(config, key, default)
     if isinstance(value, bool) or not isinstance(value, int) or value < least:

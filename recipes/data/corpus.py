@@ -105,7 +105,7 @@ def quoted(text: str) -> str:
 def _described(source: Source[E]) -> str:
     size = "" if source.count is None else f", {source.count:,} example(s)"
     columns = [f"{role} from column {quoted(heading)}" for role, heading in source.headings.items()]
-    read = ", ".join(columns) or source.origin
+    read = "; ".join(filter(None, (", ".join(columns), source.origin)))
     return f"{source.name}{size}: {read}" if read else f"{source.name}{size}"
 
 

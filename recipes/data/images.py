@@ -19,6 +19,7 @@ from ..config import Config
 from .corpus import Corpus
 from .embedded import glyphs
 from .files.columns import Column
+from .files.contents import FILES, SENTENCES
 from .files.folders import read_tree
 from .files.rows import Media, Row
 from .files.splits import tables_in
@@ -27,9 +28,11 @@ from .labels import LABEL, label_in
 from .source import Source, in_memory
 
 IMAGE = Column(
-    "image", ("file_name", "image", "image_path", "filepath", "file_path", "path", "file", "filename", "img")
+    "image",
+    ("file_name", "image", "image_path", "filepath", "file_path", "path", "file", "filename", "img"),
+    FILES,
 )
-CAPTION = Column("text", ("text", "caption", "captions", "title", "description", "label"))
+CAPTION = Column("text", ("text", "caption", "captions"), SENTENCES, ("title", "description", "label"))
 CAPTION_SUFFIXES = (".txt", ".caption")
 BOXES = re.compile(r"([\d.e-]+\s+){4,}[\d.e-]+")  # object detectors keep these beside their images too
 FILES_SAMPLED = 200

@@ -1,10 +1,11 @@
 """The class of an example, as a table gives it."""
 
 from .files.columns import Column
+from .files.contents import CLASSES
 from .files.rows import Row
 
 LABEL = Column(
-    "label", ("label", "labels", "class", "category", "target", "sentiment", "fine_label", "score")
+    "label", ("label", "labels"), CLASSES, ("class", "category", "target", "sentiment", "fine_label", "score")
 )
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .. import options
 from ..config import Config
 from . import translation
 from .corpus import Corpus
 from .embedded import emoji_names
 from .files.columns import Column
+from .files.contents import SENTENCES
 from .files.rows import Row
 from .files.splits import files_in
 from .files.tables import read_table
@@ -29,11 +29,13 @@ TEXT = Column(
         "review",
         "content",
     ),
-    is_sentence=True,
+    SENTENCES,
+    is_input=True,
 )
 SECOND_TEXT = Column(
     "text_pair",
     ("text_pair", "text2", "sentence2", "hypothesis", "question2", "passage", "answer", "sentence"),
+    SENTENCES,
     required=False,
 )
 ANCHOR = replace(
@@ -53,9 +55,10 @@ POSITIVE = Column(
         "text2",
         *translation.TARGET.usual_names,
     ),
+    SENTENCES,
     candidates=translation.TARGET.candidates,
 )
-NEGATIVE = Column("negative", ("negative", "neg", "hard_negative", "negative_1"), required=False)
+NEGATIVE = Column("negative", ("negative", "neg", "hard_negative", "negative_1"), SENTENCES, required=False)
 SCORE = Column("score", ("score", "label", "similarity", "is_duplicate"), required=False)
 
 
@@ -108,18 +111,15 @@ def labelled(config: Config) -> Corpus[Labelled]:
 
 
 def matches(config: Config) -> Corpus[Match]:
-    is_vouched_for = options.text(config, "data.positive_column") is not None
-
     def read(split: list[Path]) -> Source[Match]:
-        columns = (ANCHOR, POSITIVE, NEGATIVE) if is_vouched_for else (ANCHOR, POSITIVE, NEGATIVE, SCORE)
-        rows = read_table(files_in(split), columns, config)
+        rows = read_table(files_in(split), (ANCHOR, POSITIVE, NEGATIVE, SCORE), config)
         roles = [role for role in ("anchor", "positive", "negative") if role in rows.headings]
 
         def match(row: Row) -> Match:
             if "score" in rows.headings:
                 raise row.error(
                     f'column "{rows.headings["score"]}" says that not every pair matches, but the loss takes '
-                    "each for a match. Keep those that do, and name the column in data.positive_column."
+                    "each for a match. Keep those that do, and set data.score_column=none."
                 )
             return Match(tuple(_first_text(row, role) for role in roles))
 

@@ -16,7 +16,7 @@ class Source(Generic[T]):
     count: int | None = None  # None where only a pass over all the data could tell
     headings: Mapping[str, str] = field(default_factory=dict)  # the column that each role is read from
     in_order: Callable[[], Iterator[T]] | None = None  # only where the examples are held in memory
-    origin: str = ""  # where the labels come from, if not from columns
+    origin: str = ""  # what else to say of the reading, such as where labels come from
     classes: tuple[str, ...] = ()  # those that the data set declares, in its own order
 
     def map(self, convert: Callable[[T], U]) -> "Source[U]":

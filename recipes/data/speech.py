@@ -19,6 +19,7 @@ from .corpus import Corpus
 from .embedded import tones
 from .files import formats
 from .files.columns import Column
+from .files.contents import FILES, SENTENCES, SPEAKERS
 from .files.folders import read_tree
 from .files.layouts import Hints, lenient_split
 from .files.rows import Media, Row
@@ -30,10 +31,13 @@ RATE = 16_000
 AUDIO = Column(
     "audio",
     ("audio_filepath", "file_name", "audio", "audio_path", "wav", "path", "file", "filename", "filepath"),
+    FILES,
 )
 LABELS = {
-    "text": Column("text", ("text", "transcription", "transcript", "sentence", "normalized_text")),
-    "speaker": Column("speaker", ("speaker", "speaker_id", "spk_id", "client_id", "label")),
+    "text": Column(
+        "text", ("text", "transcription", "transcript", "sentence"), SENTENCES, ("normalized_text",)
+    ),
+    "speaker": Column("speaker", ("speaker", "speaker_id", "spk_id", "client_id"), SPEAKERS, ("label",)),
 }
 # Where Common Voice and LJSpeech keep the clips that their tables name.
 CLIP_PLACES = ("clips/{}", "wavs/{}.wav", "wavs/{}")

@@ -13,6 +13,7 @@ from . import chat
 from .corpus import SHOWN_CHARACTERS, Corpus
 from .files import formats, tables
 from .files.columns import Column
+from .files.contents import SENTENCES
 from .files.lines import TextFile
 from .files.rows import Row
 from .files.splits import files_in, name_of
@@ -24,7 +25,7 @@ PASSAGE_CHARACTERS = 2048
 SMALL_PASSAGES = 1024
 ROWS_MIXED = 128
 TEXT = Column(
-    "text", ("text", "content", "sentence", "document", "body", *chat.COLUMN_NAMES), is_sentence=True
+    "text", ("text", "content", "sentence", "document", "body", *chat.COLUMN_NAMES), SENTENCES, is_input=True
 )
 
 

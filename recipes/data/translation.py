@@ -14,6 +14,7 @@ from ..config import Config
 from .corpus import Corpus
 from .embedded import emoji_names
 from .files.columns import Column
+from .files.contents import SENTENCES
 from .files.lines import SMALL_ROWS, TextFile
 from .files.rows import Row
 from .files.splits import existing, files_in
@@ -33,16 +34,23 @@ ENGLISH = re.compile(r"(translation\.)?(en|eng|english)(_.*)?")
 
 def _languages(names: list[str]) -> list[str]:
     """English and then the rest by name, so that the order of a file's columns never flips the direction."""
-    likely = [name for name in names if LANGUAGES.fullmatch(name) or name.startswith("translation.")]
+    likely = [name for name in names if LANGUAGES.fullmatch(name)]
+    if len(likely) < 2:
+        likely += [name for name in names if name.startswith("translation.") and name not in likely]
     return sorted(likely, key=lambda name: (not ENGLISH.fullmatch(name), not LANGUAGES.fullmatch(name), name))
 
 
 SOURCE = Column(
-    "source", ("source", "src", "source_text", "src_text", "input"), candidates=_languages, is_sentence=True
+    "source",
+    ("source", "src", "source_text", "src_text", "input"),
+    SENTENCES,
+    candidates=_languages,
+    is_input=True,
 )
 TARGET = Column(
     "target",
     ("target", "tgt", "trg", "target_text", "tgt_text", "output", "translation"),
+    SENTENCES,
     candidates=_languages,
     alternative="For two parallel files, set data.target_path.",
 )

@@ -29,6 +29,11 @@ class Classes:
         self._ids: dict[str, int] | None
         if is_built_in:
             self._ids = {_key(name): index % max(size, 2) for index, name in enumerate(names)}
+        elif len(spellings) < 2:
+            raise InputError(
+                f"Every example that was read has the label {quoted(labels[0])}, and a classifier needs two. "
+                "Name the column in data.label_column, or shuffle the data if it is sorted by label."
+            )
         elif None not in numbers and (size == 1 or any(number % 1 for number in filter(None, numbers))):
             self._ids = None
             model_config.num_labels, model_config.problem_type = 1, "regression"
@@ -36,8 +41,6 @@ class Classes:
             self._ids = own
         elif all(number is not None and 0 <= number < size for number in numbers):
             self._ids = {str(index): index for index in range(size)}
-        elif len(names) < 2:
-            raise InputError(f"Every example has the label {quoted(names[0])}, and a classifier needs two.")
         else:
             self._ids = {_key(name): index for index, name in enumerate(names)}
             model_config.id2label = dict(enumerate(names))

@@ -42,7 +42,10 @@ class Identification:
         self.corpus = speech.utterances(config, "speaker")
         speakers = sorted({utterance.label for utterance in self.corpus.sample(SAMPLE_UTTERANCES)})
         if len(speakers) < 2:
-            raise InputError(f"{self.corpus.name} has one speaker, and telling speakers apart takes two.")
+            raise InputError(
+                f"{self.corpus.name} has one speaker, and telling speakers apart takes two. "
+                "If another column holds them, name it in data.speaker_column."
+            )
         self._classes = {speaker: index for index, speaker in enumerate(speakers)}
         self.pretrained = Pretrained.named_in(config)
         self.model_config: Any

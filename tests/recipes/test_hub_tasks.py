@@ -172,7 +172,15 @@ def test_an_embedding_models_loss_is_in_batch_contrastive(
 def test_scored_pairs_are_not_taken_for_matches(recipe, save, table):
     settings = table({"sentence1": "a", "sentence2": "b", "score": 0.1})
     with pytest.raises(InputError, match=r'rows.jsonl:1: column "score"'):
-        recipe(f"hf:{save('BertModel')}", **settings).warm_up()
+        recipe(f"hf:{save('BertModel')}", **settings, data__positive_column="sentence2").warm_up()
+    notes = recipe(f"hf:{save('BertModel')}", **settings, data__score_column="none").notes()
+    assert notes[-1] == 'Example: anchor "a", positive "b"'
+
+
+def test_one_label_throughout_is_refused_although_the_model_knows_it(recipe, save, table):
+    settings = table({"text": "a", "label": 0, "kind": "x"}, {"text": "b", "label": 0, "kind": "y"})
+    with pytest.raises(InputError, match=r'the label "0".*data.label_column'):
+        recipe(f"hf:{save('BertForSequenceClassification')}", **settings).warm_up()
 
 
 CHATS = [

@@ -17,7 +17,7 @@ from ....errors import InputError
 from ..shuffling import interleaved, mixed, scattered
 from ..source import Source, in_memory
 from . import columns as column_names
-from . import formats, lines
+from . import formats, lines, totals
 from .columns import SAMPLE_ROWS, Column
 from .rows import Row
 
@@ -108,7 +108,7 @@ class _Table:
         return f"{self._path}, row {self._file.rows_before(part) + number}"
 
 
-def read_columnar(path: Path, columns: Sequence[Column]) -> Source[Row]:
+def read_columnar(path: Path, columns: Sequence[Column], total_row: bool | None) -> Source[Row]:
     with _explained(path):
         table = _Table(path)
     header = list(table.fields)
@@ -126,6 +126,14 @@ def read_columnar(path: Path, columns: Sequence[Column]) -> Source[Row]:
             row.require(role)
         return row
 
+    closing = totals.Totals(
+        partial(table.in_order, headings), lambda row: row.cells, required, lambda row: row.place(), total_row
+    )
+
+    def rows(part: int) -> Iterator[Row]:
+        found = table.rows(part, headings)
+        return closing.left_out_of(found) if part == table.parts - 1 else found
+
     first, size = [], 0
     for row in table.in_order(headings):
         first.append(row)
@@ -135,11 +143,13 @@ def read_columnar(path: Path, columns: Sequence[Column]) -> Source[Row]:
     else:
         if not first:
             raise InputError(f"{path} has no rows.")
-        return replace(in_memory(path.name, list(map(checked, first)), headings), classes=classes)
+        examples = list(map(checked, closing.left_out_of(first)))
+        origin = totals.NOTE if len(examples) < len(first) else ""
+        return replace(in_memory(path.name, examples, headings), classes=classes, origin=origin)
     window = min(len(first), WINDOW_ROWS)
 
     def shuffled(random: Random) -> Iterator[Row]:
-        parts = (table.rows(part, headings) for part in scattered(table.parts, random))
+        parts = map(rows, scattered(table.parts, random))
         return map(checked, mixed(interleaved(parts, PARTS_AT_ONCE), window, random))
 
     return Source(path.name, shuffled, headings=headings, classes=classes)

@@ -35,26 +35,26 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says about a delimited file, where it cannot be told from the file."""
+    """What the user says about a table, where it cannot be told from the file."""
 
     header: bool | None
     delimiters: str
+    total_row: bool | None
     names: tuple[str, ...] = ()  # the columns of a known layout that has no header, and seldom quotes
 
     @classmethod
     def given_in(cls, config: Config) -> "Hints":
-        stated = options.lookup(config, "data.header") is not None
         delimiter = options.text(config, "data.delimiter")
         if delimiter and delimiter not in NAMED_DELIMITERS.values():
             delimiter = NAMED_DELIMITERS[options.choice(config, "data.delimiter", NAMED_DELIMITERS, "")]
-        header = options.flag(config, "data.header", True) if stated else None
-        return cls(header, delimiter or "".join(NAMED_DELIMITERS.values()))
+        header, total_row = (options.optional_flag(config, f"data.{key}") for key in ("header", "total_row"))
+        return cls(header, delimiter or "".join(NAMED_DELIMITERS.values()), total_row)
 
 
 @dataclass(frozen=True)
 class JsonLayout:
-    names: dict[str, str]
-    headings: dict[str, str]  # those of the names that the first row has
+    keys: dict[str, str]  # of each role's field
+    headings: dict[str, str]  # those of the keys that the first row has
     first_line: int = 1
 
     def records(self, lines: Iterator[Line]) -> Iterator[Line]:
@@ -62,14 +62,20 @@ class JsonLayout:
 
     def cells(self, line: Line) -> dict[str, Any]:
         fields = _json_fields(line.text)
-        return {role: fields.get(name) for role, name in self.names.items()}
+        return {role: fields.get(name) for role, name in self.keys.items()}
+
+    def every_cell(self, line: Line) -> dict[str, Any]:
+        try:
+            return _json_fields(line.text)
+        except BadRow:  # reported with its own line, when its turn comes
+            return {}
 
 
 @dataclass(frozen=True)
 class DelimitedLayout:
     delimiter: str
     quoted: bool
-    positions: dict[str, int]
+    keys: dict[str, int]  # each role's position
     width: int
     first_line: int
     headings: dict[str, str]
@@ -82,13 +88,16 @@ class DelimitedLayout:
         may_be_title = self.first_line == 1 and not line.offset and line.number <= MOST_TITLE_LINES
         # A tab is never part of a sentence, but an unquoted comma is, and would shift the columns.
         spills = self.delimiter != "\t" and any(cells[self.width :])
-        if not any(cells[1:]) and max(self.positions.values()) and may_be_title:
+        if not any(cells[1:]) and max(self.keys.values()) and may_be_title:
             cells = cells[:1]  # a spreadsheet pads a title with empty cells
-        if spills or len(cells) <= max(self.positions.values()):
+        if spills or len(cells) <= max(self.keys.values()):
             hint = " If this line is a title, remove it." if len(cells) == 1 and may_be_title else ""
             hint = f' Quote a cell that holds "{self.delimiter}".' if spills else hint
             raise BadRow(f"{len(cells)} column(s) where the table has {self.width}.{hint}")
-        return {role: cells[position] for role, position in self.positions.items()}
+        return {role: cells[position] for role, position in self.keys.items()}
+
+    def every_cell(self, line: Line) -> dict[int, str]:
+        return dict(enumerate(lenient_split(line.text, self.delimiter)))
 
 
 Layout = JsonLayout | DelimitedLayout
@@ -236,7 +245,8 @@ def _by_position(
     positions |= {column.role: next(free) for column in needed if column.role not in positions}
     quoted = _is_quoted(head, delimiter)
     with _placed(file, first):
-        column_names.require_plausible(columns, numbers, _sample(head, delimiter, quoted, width), positions)
+        sample = column_names.Sample(numbers, _sample(head, delimiter, quoted, width))
+        column_names.require_plausible(columns, sample, positions)
     headings = {role: str(position + 1) for role, position in positions.items()}
     return DelimitedLayout(delimiter, quoted, positions, width, 1, headings)
 

@@ -24,6 +24,7 @@ SMALL_ROWS = 50_000
 SMALL_CHARACTERS = 16_000_000
 BLOCK_BYTES = 1024
 SNIFFED_BYTES = 4096
+TAIL_BYTES = 65_536
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0e-\x1a]")
 
 
@@ -93,6 +94,13 @@ class TextFile:
                         yield Line(raw.decode(self.encoding), number, offset)
                     except UnicodeError:
                         raise self.undecodable() from None
+
+    def last_line(self) -> Line:
+        """The last that holds more than delimiters, or the end of it if it is long. The file can seek."""
+        with self.path.open("rb") as stream:
+            stream.seek(max(self.size - TAIL_BYTES, 0))
+            lines = stream.read().decode(self.encoding, errors="replace").split("\n")
+        return Line(next((text for text in reversed(lines) if re.search(r"\w", text)), ""), 1)
 
     def place(self, line: Line) -> str:
         """`file:line`. It reads the file up to that line, so it is for errors alone."""

@@ -1,5 +1,6 @@
 """Reads a table of any format, or its shards, as shuffled rows, without loading a large one."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -12,8 +13,8 @@ from ... import extras, options
 from ...config import Config
 from ..shuffling import interleaved, mixed
 from ..source import Source, in_memory
-from . import formats, json_arrays, layouts
-from .columns import SAMPLE_ROWS, Column, plain
+from . import formats, json_arrays, layouts, totals
+from .columns import SAMPLE_ROWS, Column, configured, plain
 from .lines import SMALL_CHARACTERS, SMALL_ROWS, Line, TextFile, small_enough
 from .rows import Row
 from .splits import name_of
@@ -30,14 +31,14 @@ def read_table(
     shards: Sequence[Path], columns: Sequence[Column], config: Config, hints: layouts.Hints | None = None
 ) -> Source[Row]:
     """Shards give the same rows in the same order as one small file would."""
-    configured = tuple(column.as_configured(config) for column in columns)
+    wanted = configured(columns, config)
     hints = hints or layouts.Hints.given_in(config)
     encoding = options.text(config, "data.encoding")
 
     def read(path: Path) -> Source[Row]:
         if formats.suffix(path) in formats.COLUMNAR:
-            return _read_columnar(path, path.stat().st_mtime_ns, configured)
-        return _read_text(TextFile.at(path, encoding), configured, hints)
+            return _read_columnar(path, path.stat().st_mtime_ns, wanted, hints.total_row)
+        return _read_text(TextFile.at(path, encoding), wanted, hints)
 
     first = read(shards[0])
     if len(shards) == 1:
@@ -76,11 +77,13 @@ def _joined(shards: Iterator[Source[Row]]) -> list[Row] | None:
 
 
 @lru_cache(maxsize=2 * SHARDS_AT_ONCE)
-def _read_columnar(path: Path, modified: int, columns: tuple[Column, ...]) -> Source[Row]:
+def _read_columnar(
+    path: Path, modified: int, columns: tuple[Column, ...], total_row: bool | None
+) -> Source[Row]:
     extras.require("tables", f"Reading {path}")
     from .arrow import read_columnar  # pyarrow costs 30 MB, which most trials need not pay
 
-    return read_columnar(path, columns)
+    return read_columnar(path, columns, total_row)
 
 
 @lru_cache(maxsize=2 * SHARDS_AT_ONCE)
@@ -108,11 +111,17 @@ def _read_text(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints
             row.require(role)
         return row
 
+    needed = [layout.keys[role] for role in required]
+    closing = totals.Totals(
+        lambda: records(from_start()), layout.every_cell, needed, file.place, hints.total_row
+    )
     rows = small_enough(records(from_start()))
     if rows == []:
         raise InputError(f"{file.path} has a header but no rows.")
     if rows:
-        return in_memory(file.path.name, list(map(parse, rows)), layout.headings)
+        examples = list(map(parse, closing.left_out_of(rows)))
+        origin = totals.NOTE if len(examples) < len(rows) else ""
+        return replace(in_memory(file.path.name, examples, layout.headings), origin=origin)
 
     can_seek, window = False, SMALL_ROWS
     if is_array or formats.codec(file.path):
@@ -122,12 +131,23 @@ def _read_text(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints
         first_rows = islice(records(file.lines()), SMALL_ROWS // 10)
         can_seek = not any("\n" in line.text.rstrip() for line in first_rows)
 
+    # A block does not know that it is the last, so there the totals are known by their text.
+    left_out: set[str] = set()
+    if can_seek and totals.has_the_form(layout.every_cell(file.last_line()).values()):
+        left_out = {
+            line.text.strip() for line in closing.among(list(deque(closing.rows(), totals.MOST_ROWS)))
+        }
+
     def shuffled(random: Random) -> Iterator[Line]:
         if can_seek:
-            return mixed(records(file.scattered_lines(random)), SCATTERED_WINDOW, random)
-        return mixed(records(from_start()), window, random)
+            lines = (
+                line for line in records(file.scattered_lines(random)) if line.text.strip() not in left_out
+            )
+            return mixed(lines, SCATTERED_WINDOW, random)
+        return mixed(closing.left_out_of(closing.rows()), window, random)
 
-    return Source(file.path.name, shuffled, headings=layout.headings).map(parse)
+    origin = totals.NOTE if left_out else ""
+    return Source(file.path.name, shuffled, headings=layout.headings, origin=origin).map(parse)
 
 
 def _preamble(file: TextFile, first_line: int) -> bytes:
