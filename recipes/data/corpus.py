@@ -39,13 +39,13 @@ class Corpus(Generic[E]):
     ) -> None:
         path, validation = options.text(config, "data.path"), options.text(config, "data.validation")
         self._source = read(split_in(existing(path), TRAINING)) if path else embedded()
-        self._validation = read(split_in(existing(validation), VALIDATION)) if validation else None
+        self._validation = read(_validation_split(existing(validation), path)) if validation else None
         self._validation_rows = options.count(config, "data.validation_rows", 1000)
         self._held_out_share = 0.0 if validation else options.share(config, "data.held_out", 0.1)
         if self._source.count is not None and self._source.count < SMALLEST_TO_SPLIT:
             self._held_out_share = 0.0
         self.is_embedded = not path
-        self.name = self._source.name
+        self.name, self.count = self._source.name, self._source.count
         self.headings, self.classes = self._source.headings, self._source.classes
 
     def training(self, random: Random) -> Iterator[E]:
@@ -100,6 +100,18 @@ def quoted(text: str) -> str:
     """The start of a user's text on one line, with control characters spelt out."""
     ending = "..." if len(text) > SHOWN_CHARACTERS else ""
     return json.dumps(text[:SHOWN_CHARACTERS] + ending, ensure_ascii=False)
+
+
+def _validation_split(path: Path, training: str | None) -> list[Path]:
+    split = split_in(path, VALIDATION)
+    # With no such split the whole folder is read, and with it the training examples.
+    is_whole_folder = path.is_dir() and split == [path]
+    if is_whole_folder and training and existing(training).resolve().is_relative_to(path.resolve()):
+        raise InputError(
+            f"data.validation: {path} holds the training data, and no split called {', '.join(VALIDATION)}. "
+            "Name the file to validate on, or leave the key out to hold out a share."
+        )
+    return split
 
 
 def _described(source: Source[E]) -> str:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from math import gcd
+from math import gcd, inf
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -28,6 +28,8 @@ from .files.tables import read_table, text_file
 from .source import Source, in_memory
 
 RATE = 16_000
+LONGEST_SECONDS = 40
+SAMPLE_LABELS = 1000
 AUDIO = Column(
     "audio",
     ("audio_filepath", "file_name", "audio", "audio_path", "wav", "path", "file", "filename", "filepath"),
@@ -56,8 +58,11 @@ class Utterance:
         return {"audio": self.key, "label": self.label} if self.label else {"audio": self.key}
 
 
-def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
-    """`label` is "text", "speaker", or None where the audio alone is needed."""
+def utterances(config: Config, label: str | None = "text", heard_seconds: float = inf) -> Corpus[Utterance]:
+    """`label` is "text", "speaker", or None where the audio alone is needed.
+
+    A clip over `heard_seconds` is refused: the model would be taught words that it does not hear.
+    """
 
     def read(split: list[Path]) -> Source[Utterance]:
         extras.require("audio", "Reading audio files")
@@ -66,9 +71,12 @@ def utterances(config: Config, label: str | None = "text") -> Corpus[Utterance]:
             rows = read_table(tables, columns, config, _ljspeech_hints(tables[0], config))
         else:
             rows = _librispeech(split[0], config)
-        return rows.map(
-            partial(_utterance, label=label, longest=options.number(config, "data.max_seconds", 40))
-        )
+        longest = options.number(config, "data.max_seconds", min(LONGEST_SECONDS, heard_seconds))
+        if longest > heard_seconds:
+            raise InputError(
+                f"data.max_seconds={longest:g} is more than the {heard_seconds:g} that the model hears."
+            )
+        return rows.map(partial(_utterance, label=label, longest=longest))
 
     def generated(index: int) -> Utterance:
         name = f"speaker {tones.speaker(index)}" if label == "speaker" else tones.transcript(index)
@@ -82,7 +90,12 @@ def check(corpus: Corpus[Utterance]) -> None:
 
 
 def sample_labels(corpus: Corpus[Utterance]) -> list[str]:
-    return [utterance.label for utterance in corpus.sample(1000)]
+    return [utterance.label for utterance in corpus.sample(SAMPLE_LABELS)]
+
+
+def spelling_sample(corpus: Corpus[Utterance]) -> list[str]:
+    """Every training transcript of a corpus held in memory, since a rare letter may be in any."""
+    return [utterance.label for utterance in corpus.sample(corpus.count or SAMPLE_LABELS)]
 
 
 def _ljspeech_hints(table: Path, config: Config) -> Hints | None:

@@ -51,7 +51,7 @@ def choose_task(pretrained: Pretrained, config: Config) -> Choice:
             raise InputError(f"model.task={task}: transformers has no such head for a {family} model.")
         return Choice(task, "set in model.task")
     # Such a checkpoint's config often still names the head of the model that it was made from.
-    if "Pooling" in saved_modules(pretrained):
+    if "Pooling" in dict(saved_modules(pretrained)):
         return Choice("embedding", "saved by sentence-transformers")
 
     saved = [task for task in possible if _was_saved_for(model_config, task)]

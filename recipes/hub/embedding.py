@@ -20,7 +20,8 @@ from ..modeling.notes import about_weights
 from ..modeling.pretrained import Pretrained
 from ..modeling.tokenizing import RANDOM_IDS, SentenceInputs
 from ..modeling.tokens import Metrics
-from .pooling import POOLINGS, pooling_of, saved_modules
+from .dense import saved_layers
+from .pooling import POOLINGS, pooling_of
 
 BATCH_SIZE = 16
 SCALE = 20  # that of sentence-transformers' MultipleNegativesRankingLoss
@@ -55,6 +56,8 @@ def build(config: Config) -> nn.Module:
         # BERT's pooler has no part in an embedding, and DDP would wait for its gradients.
         model.pooler.requires_grad_(False)
         model.new_modules = [name for name in model.new_modules if not name.startswith("pooler")]
+    if layers := saved_layers(task.pretrained):
+        model.after_pooling = layers
     model.pooling, model.similarity_scale = task.pooling, task.scale
     model.register_forward_hook(_embeddings_and_scale, with_kwargs=True)
     return lora.adapted(config, model)
@@ -90,19 +93,20 @@ def data_source(config: Config) -> str:
 
 def prepare(config: Config) -> None:
     sentences.matches(config).check()
+    saved_layers(Pretrained(config.model.pretrained, config))
 
 
 def notes(config: Config) -> list[str]:
     task = Matching(config)
     lines = [f"Loss: in-batch contrastive, on {task.scale:g} times the cosine, with {task.pooling} pooling"]
-    if others := saved_modules(task.pretrained).keys() - {"Transformer", "Pooling", "Normalize"}:
-        lines.append(f"Left out: the checkpoint's {' and '.join(sorted(others))} module(s) after the pooling")
     lines += about_weights(config, task.model_class, task.model_config, unused=("pooler",))
     return [*lines, *([f"Data: {RANDOM_IDS}"] if task.inputs.are_random else task.corpus.notes())]
 
 
 def _embeddings_and_scale(model: Any, arguments: tuple, named: dict[str, Any], output: Any) -> Any:
     pooled = POOLINGS[model.pooling](output.last_hidden_state.float(), named["attention_mask"])
+    if hasattr(model, "after_pooling"):
+        pooled = model.after_pooling(pooled).float()
     return {"embeddings": functional.normalize(pooled, dim=-1), "scale": model.similarity_scale}
 
 

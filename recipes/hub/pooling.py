@@ -27,16 +27,16 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 SAVED_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last", "max_tokens": "max"}
 
 
-def saved_modules(pretrained: Pretrained) -> dict[str, str]:
-    """The folder of each kind of module in the checkpoint's modules.json, such as Pooling."""
+def saved_modules(pretrained: Pretrained) -> list[tuple[str, str]]:
+    """The kind, such as Pooling, and the folder of each module in the checkpoint's modules.json."""
     listed = pretrained.json("modules.json") or []
-    return {module.get("type", "").rpartition(".")[2]: module.get("path", "") for module in listed}
+    return [(module.get("type", "").rpartition(".")[2], module.get("path", "")) for module in listed]
 
 
 def pooling_of(pretrained: Pretrained, model_config: Any, config: Config) -> str:
     if options.lookup(config, "model.pooling") is not None:
         return options.choice(config, "model.pooling", POOLINGS, "")
-    folder = saved_modules(pretrained).get("Pooling")
+    folder = dict(saved_modules(pretrained)).get("Pooling")
     saved = pretrained.json(f"{folder}/config.json") if folder else None
     if not saved:
         family = model_config.model_type

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from ...errors import InputError
 from .. import options
 from ..config import Config
-from .pretrained import Pretrained
+from .pretrained import TOKENIZER_FIELD, Pretrained, tokenizer_origin
 
 C = TypeVar("C", bound=PreTrainedConfig)
 Sizes = Mapping[str, Mapping[str, Any]]
@@ -111,6 +111,8 @@ def _finished(config: Config, model_config: C) -> C:
         )
     if hasattr(model_config, "use_cache"):
         model_config.use_cache = False
+    if hasattr(model_config.get_text_config(), "vocab_size"):
+        setattr(model_config, TOKENIZER_FIELD, tokenizer_origin(config))
     return model_config
 
 

@@ -19,6 +19,10 @@ from ..config import Config
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 HALF_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "BF16": "bfloat16", "F16": "float16"}
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "spiece.model")
+# A trial saves its weights with no tokenizer, so this field of their config says which one they go with.
+TOKENIZER_FIELD = "orchestrate_tokenizer"
+LEARNT = "learnt"
 
 
 class Pretrained:
@@ -99,9 +103,12 @@ class Pretrained:
             dtypes = (weights.get_slice(key).get_dtype() for key in weights.offset_keys())
             return HALF_DTYPES.get(next((dtype for dtype in dtypes if "F" in dtype), ""))
 
-    def json(self, file_name: str) -> Any:
+    def file(self, file_name: str) -> Path | None:
         """One of the model's files, or None if it has none of that name."""
-        path = _file(self.name, file_name)
+        return _file(self.name, file_name)
+
+    def json(self, file_name: str) -> Any:
+        path = self.file(file_name)
         with _explained(self.name):
             return json.loads(path.read_bytes()) if path else None
 
@@ -142,9 +149,16 @@ class Pretrained:
         return tokenizer
 
     def optional_tokenizer(self) -> Any:
-        if not self.has("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "spiece.model"):
+        """Its own, or else the one with which a trial trained it."""
+        name = self.name if self.has(*TOKENIZER_FILES) else self.recorded_tokenizer()
+        if not name or _is_learnt(name) or not any(_file(name, file) for file in TOKENIZER_FILES):
             return None
-        return _load_once(transformers.AutoTokenizer, self.name, self._trusted)
+        return _load_once(transformers.AutoTokenizer, name, self._trusted)
+
+    def recorded_tokenizer(self) -> str | None:
+        stored = (self.json("config.json") if Path(self.name).is_dir() else None) or {}
+        parts = (part for part in (stored, *stored.values()) if isinstance(part, dict))
+        return next((part[TOKENIZER_FIELD] for part in parts if TOKENIZER_FIELD in part), None)
 
     def feature_extractor(self) -> Any:
         if not self.has("preprocessor_config.json", "processor_config.json"):
@@ -163,12 +177,38 @@ class Pretrained:
 def tokenizer_for(config: Config, pretrained: Pretrained | None) -> Any:
     """The tokenizer that the user named, or else the pretrained model's. None means: learn one."""
     if named := Pretrained.named_in(config, "model.tokenizer"):
-        return named.tokenizer()
+        return None if named.name == LEARNT else named.tokenizer()
     if pretrained is None:
         return None
-    # A trial's own final weights come in a folder with no tokenizer, and the same data gives it again.
-    is_optional = Path(pretrained.name).is_dir() or pretrained.is_random
-    return pretrained.optional_tokenizer() if is_optional else pretrained.tokenizer()
+    tokenizer, recorded = pretrained.optional_tokenizer(), pretrained.recorded_tokenizer()
+    # To trained weights, the ids of any other vocabulary are noise.
+    if tokenizer is None and pretrained.has_weights() and recorded != _learnt_from(config):
+        its_own = f" Its own was {recorded}." if recorded else ""
+        raise InputError(
+            f"Found no tokenizer at {pretrained.name}.{its_own} Name one in model.tokenizer, "
+            f"or set model.tokenizer={LEARNT} to learn a vocabulary from this data."
+        )
+    return tokenizer
+
+
+def tokenizer_origin(config: Config) -> str:
+    """Where `tokenizer_for` gets this config's tokenizer, in words that hold in any working folder."""
+    source = Pretrained.named_in(config, "model.tokenizer") or Pretrained.named_in(config)
+    if source is None or source.name == LEARNT:
+        return _learnt_from(config)
+    if not Path(source.name).is_dir():
+        return source.name
+    if source.has(*TOKENIZER_FILES):
+        return str(Path(source.name).resolve())
+    return source.recorded_tokenizer() or _learnt_from(config)
+
+
+def _learnt_from(config: Config) -> str:
+    return f"{LEARNT} from {Path(options.text(config, 'data.path') or 'the embedded data').name}"
+
+
+def _is_learnt(origin: str) -> bool:
+    return origin.startswith(f"{LEARNT} from ")
 
 
 def _weights_have_no_storage() -> bool:

@@ -22,7 +22,6 @@ from ..modeling.tokens import Metrics
 from .model import Ecapa, EcapaConfig
 
 BATCH_SIZE = 16
-SAMPLE_UTTERANCES = 10_000
 SIZES: fields.Sizes = {
     "tiny": {
         "num_mel_bins": 40,
@@ -40,7 +39,7 @@ SIZES: fields.Sizes = {
 class Identification:
     def __init__(self, config: Config) -> None:
         self.corpus = speech.utterances(config, "speaker")
-        speakers = sorted({utterance.label for utterance in self.corpus.sample(SAMPLE_UTTERANCES)})
+        speakers = sorted({utterance.label for utterance in self.corpus.training(Random(0))})
         if len(speakers) < 2:
             raise InputError(
                 f"{self.corpus.name} has one speaker, and telling speakers apart takes two. "
@@ -63,7 +62,7 @@ class Identification:
         )
 
     def training(self, random: Random) -> Iterator[Utterance]:
-        return (utterance for utterance in self.corpus.training(random) if utterance.label in self._classes)
+        return self.corpus.training(random)
 
     def held_out(self) -> Iterator[Utterance]:
         known = [utterance for utterance in self.corpus.held_out() if utterance.label in self._classes]

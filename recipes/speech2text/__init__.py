@@ -55,7 +55,7 @@ def notes(config: Config) -> list[str]:
 
 
 def prepare(config: Config) -> None:
-    speech.check(speech.utterances(config))
+    speech.check(transcription(config).corpus)
 
 
 def _inputs(batch: Batch) -> Batch:

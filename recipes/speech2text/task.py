@@ -1,6 +1,7 @@
 """The batches and models of the speech2text recipe."""
 
 from collections.abc import Iterable
+from math import inf
 from random import Random
 from typing import Any
 
@@ -43,10 +44,10 @@ class Transcription:
     model_class: Any
     model_config: Any
 
-    def __init__(self, config: Config, pretrained: Pretrained | None) -> None:
+    def __init__(self, config: Config, pretrained: Pretrained | None, heard_seconds: float = inf) -> None:
         self.config = config
         self.pretrained = pretrained
-        self.corpus = speech.utterances(config)
+        self.corpus = speech.utterances(config, heard_seconds=heard_seconds)
 
     def build(self) -> nn.Module:
         return fields.instantiate(self.model_class, self.model_config, self.pretrained)
@@ -67,7 +68,7 @@ class ByCharacters(Transcription):
 
     def __init__(self, config: Config, pretrained: Pretrained | None) -> None:
         super().__init__(config, pretrained)
-        self._alphabet = vocabulary.characters(speech.sample_labels(self.corpus))
+        self._alphabet = vocabulary.characters(speech.spelling_sample(self.corpus))
         for key, least in (("left_context", 0), ("right_context", 0), ("chunk_size", 1)):
             options.optional_count(config, f"model.{key}", least)
         if pretrained:
@@ -104,9 +105,9 @@ class WithProcessor(Transcription):
     model_class = AutoModelForSpeechSeq2Seq
 
     def __init__(self, config: Config, pretrained: Pretrained) -> None:
-        super().__init__(config, pretrained)
-        self.model_config = fields.adjusted(config, pretrained.config())
         self._extractor, tokenizer = pretrained.feature_extractor(), tokenizer_for(config, pretrained)
+        super().__init__(config, pretrained, getattr(self._extractor, "chunk_length", inf))
+        self.model_config = fields.adjusted(config, pretrained.config())
         if not (self._extractor and tokenizer and self.model_config.is_encoder_decoder):
             raise InputError(f"{pretrained.name} is not a speech-to-text model with its processor's files.")
         self._vocabulary = vocabulary.adopted(tokenizer)

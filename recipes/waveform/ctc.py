@@ -15,7 +15,7 @@ from ..data.batching import Batch, lengths, padded
 from ..data.speech import Utterance
 from ..modeling import fields
 from ..modeling.error_rates import error_rates
-from ..modeling.pretrained import Pretrained
+from ..modeling.pretrained import tokenizer_for
 from ..modeling.tokens import Metrics
 from .task import BATCH_SIZE, Architecture, WaveformTask, model_inputs
 
@@ -25,12 +25,14 @@ REDUCTIONS = ("mean", "sum")
 class Ctc(WaveformTask):
     def __init__(self, config: Config, architecture: Architecture) -> None:
         super().__init__(config, architecture, "text")
-        named = Pretrained.named_in(config, "model.tokenizer")
-        tokenizer = named.tokenizer() if named else self.pretrained and self.pretrained.optional_tokenizer()
+        if options.text(config, "model.tokenizer"):
+            tokenizer = tokenizer_for(config, None)
+        else:  # an encoder that has none gets a new head
+            tokenizer = self.pretrained and self.pretrained.optional_tokenizer()
         if tokenizer:
             self.alphabet = vocabulary.adopted_alphabet(tokenizer)
         else:
-            self.alphabet = vocabulary.characters(speech.sample_labels(self.corpus))
+            self.alphabet = vocabulary.characters(speech.spelling_sample(self.corpus))
         symbols = {"vocab_size": self.alphabet.size, "pad_token_id": self.alphabet.blank}
         self.configure({**symbols, "ctc_loss_reduction": "mean"})
         self._needs_new_head = not tokenizer and self.model_config.vocab_size != self.alphabet.size

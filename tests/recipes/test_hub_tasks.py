@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -167,6 +168,56 @@ def test_an_embedding_models_loss_is_in_batch_contrastive(
     assert loss.item() == pytest.approx(functional.cross_entropy(scores, torch.arange(2)).item(), rel=1e-4)
     loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+
+
+def test_the_dense_layers_of_an_embedding_model_are_loaded_and_trained(start, save, table):
+    folder, linear = save("BertModel"), torch.nn.Linear(16, 4)
+    modules = [
+        {"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in ("Pooling", "Dense")
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "Dense").mkdir()
+    (folder / "Dense/config.json").write_text(
+        '{"in_features": 16, "out_features": 4, "activation_function": "torch.nn.modules.activation.Tanh"}'
+    )
+    safetensors.torch.save_file(linear.state_dict(prefix="linear."), folder / "Dense/model.safetensors")
+    settings = table({"query": "a b", "pos": "c"}, {"query": "g", "pos": "h a"})
+    direct = transformers.AutoModel.from_pretrained(folder)
+    states = [direct(**encoded(folder, [text])).last_hidden_state[0] for text in ("a b", "g", "c", "h a")]
+    vectors = linear(torch.stack([state.mean(0) for state in states])).tanh()
+    scores = 20 * functional.cosine_similarity(vectors[:2, None], vectors[None, 2:], dim=-1)
+    for rank in (0, 2):
+        recipe, model, batch = start(f"hf:{folder}", **settings, model__lora=rank)
+        loss = recipe.loss(model, batch)
+        assert loss.item() == pytest.approx(
+            functional.cross_entropy(scores, torch.arange(2)).item(), rel=1e-4
+        )
+        loss.backward()
+        assert any(p.grad is not None for name, p in model.named_parameters() if "after_pooling" in name)
+    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.LSTM"}]))
+    with pytest.raises(InputError, match="LSTM module"):
+        start(f"hf:{folder}", **settings)
+
+
+def test_saved_weights_come_back_with_the_tokenizer_that_trained_them(start, save, table, tmp_path):
+    settings = table({"text": "a b c d"}) | {"data__length": 4}
+    name = f"hf:{save('GPT2LMHeadModel')}"
+    for generation in ("first", "second"):
+        start(name, **settings)[1].save_pretrained(tmp_path / generation)
+        name = f"hf:{tmp_path / generation}"
+        assert start(name, **settings)[2]["input_ids"].tolist() == [[WORDS.index(word) for word in "abcd"]]
+
+
+def test_weights_meet_a_vocabulary_that_is_not_theirs_only_when_asked(start, save, table, tmp_path):
+    foreign = save("GPT2LMHeadModel")
+    for file in foreign.glob("tokenizer*"):
+        file.unlink()
+    start("xlnet")[1].save_pretrained(tmp_path / "own")
+    settings = table({"text": "a b c d e f g h"}) | {"data__length": 4}
+    for folder in (foreign, tmp_path / "own"):
+        with pytest.raises(InputError, match=r"no tokenizer.*model.tokenizer=learnt"):
+            start(f"hf:{folder}", **settings)
+        assert start(f"hf:{folder}", **settings, model__tokenizer="learnt")[2]["input_ids"].shape == (1, 4)
 
 
 def test_scored_pairs_are_not_taken_for_matches(recipe, save, table):

@@ -101,6 +101,15 @@ def test_a_clip_of_a_few_silent_samples_still_gives_a_finite_loss(manifest, star
     assert recipe.loss(model, batch).isfinite()
 
 
+def test_the_rarest_speakers_and_letters_are_learnt_too(manifest, recipe, tmp_path):
+    rows = [{"file_name": f"{n}.wav", "speaker": n, "text": chr(0x4E00 + n)} for n in range(10_100)]
+    manifest(*rows)
+    settings = {"data__path": tmp_path, "data__held_out": 0}
+    assert recipe("speaker", **settings).build().config.num_speakers == len(rows)
+    # With the blank, the unknown symbol and the space.
+    assert recipe("wav2vec2", **settings).build().config.vocab_size == len(rows) + 3
+
+
 def test_a_tone_lights_the_mel_bin_of_its_pitch():
     features = log_mel(speech.Utterance("", "", lambda rate: tone(rate, hertz=1000).astype(np.float32)), 44)
     # On Slaney's scale 1 kHz is 15 mels and 8 kHz is 45.2, so 44 bins lie about one mel apart.
@@ -172,3 +181,13 @@ def test_the_cache_is_reused_and_survives_damage_and_a_folder_it_cannot_write(tm
     assert cache.cached("kind", 1, lambda: b"third") == b"third"
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))
     assert cache.cached("kind", 1, lambda: b"fourth") == b"fourth"
+
+
+def test_the_cache_leaves_other_files_in_its_folder_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "orchestrate").mkdir()
+    theirs = [tmp_path / "orchestrate" / name for name in ("kind", "kind-1", "kind.1")]
+    for file in theirs:
+        file.write_text("mine")
+    assert cache.cached("kind", 1, lambda: b"made") == b"made"
+    assert [file.read_text() for file in theirs] == ["mine"] * 3

@@ -75,6 +75,7 @@ def test_whisper(start, from_hub, two_clips):
 def save(folder, model_type, auto_class, **fields):
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 100}
     config = transformers.AutoConfig.for_model(model_type, **shape, **fields)
+    config.orchestrate_tokenizer = "learnt from the embedded data"
     getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
     return f"hf:{folder}"
 
@@ -149,3 +150,13 @@ def test_a_models_own_code_does_not_run_unasked(start, tmp_path):
     with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
         start(f"hf:{tmp_path}")
     assert not (tmp_path / "ran").exists()
+
+
+def test_whisper_takes_no_clip_that_it_would_hear_only_in_part(recipe, from_hub, tmp_path):
+    soundfile.write(tmp_path / "a.wav", [0.0] * 35 * 8000, 8000)
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.wav,a long tale\n")
+    name = f"hf:{from_hub('openai/whisper-tiny')}"
+    with pytest.raises(InputError, match=r"lasts 35\.0 s"):
+        recipe(name, data__path=tmp_path).warm_up()
+    with pytest.raises(InputError, match="more than the 30 that the model hears"):
+        recipe(name, data__path=tmp_path, data__max_seconds=40).warm_up()

@@ -209,6 +209,12 @@ def test_a_folder_gives_each_split_its_own_file(configure, tmp_path):
     assert [pair.source for pair in corpus.held_out()] == ["A dev row."]
 
 
+def test_a_folder_with_no_validation_split_is_not_validated_on_its_training_file(configure, tmp_path):
+    (tmp_path / "train.tsv").write_text("A train row.\tB.\n")
+    with pytest.raises(InputError, match="holds the training data"):
+        translation.pairs(configure(data__path=tmp_path, data__validation=tmp_path))
+
+
 def test_a_folder_with_no_splits_must_hold_one_file(configure, tmp_path):
     (tmp_path / "input.txt").write_text("To be.")
     assert [passage.text for passage in text.passages(configure(data__path=tmp_path)).sample(2)] == [
