@@ -24,6 +24,7 @@ HOLDS = {
     "cuvânt": lambda n: "pasare" + "a" * n,
     "count": lambda n: n + 1,
     "id": lambda n: f"example_{n * 7}",
+    "id with a gap": lambda n: f"r{n}" if n else "n/a",
     "hash": lambda n: f"{(n + 1) * 0x9E3779B97F4A7C15:x}",
     "score": lambda n: n / 7 - 1,
     "price": lambda n: 100 + n * n,
@@ -88,6 +89,7 @@ def table(request, configure, tmp_path):
         ("pairs", "input=same,output=romanian,sentence=english", "source", "sentence"),
         ("pairs", "source=english,target=romanian,output=german", "target", "output"),
         ("pairs", "en=english,ro=romanian,de=german", "target", "ro"),
+        ("classes", "text=id with a gap,tweet=english,label=mood", "text", "tweet"),
         ("classes", "text=id,tweet=english,label=mood", "text", "tweet"),
         ("classes", "text=english,label=count,feeling=mood", "label", "feeling"),
         ("classes", "text=english,target=romanian,feeling=mood", "label", "feeling"),
@@ -181,6 +183,8 @@ def labelled(configure, tmp_path):
         *((BITS, row) for row in ("Total,2", "Total,3", "Sum,2\nAverage,0.67", "3,Total")),
         *((NUMBERED, row) for row in ("Total,3,1", "Total,,", ",Total,1", "3,Total,2")),
         (SCORES, "Total,1.1"),
+        (BITS, "Total,2E+00"),
+        ("by,text,label\nAnn,Fine work.,1\nBo,No use.,0\n", "checked by Ann,Total,2"),
     ],
 )
 def test_a_closing_total_is_no_example(labelled, rows, closing):
@@ -194,6 +198,7 @@ def test_a_closing_total_is_no_example(labelled, rows, closing):
         *((BITS, row) for row in ("Total,1", "Total,0", "Total recall,2")),
         (NUMBERED, "4,Total,1"),
         (SCORES, "Total,0.4"),
+        ("task,text,label\nsum,1 1,2\nmean,1 3,2\n", "sum,1 3,4"),
     ],
 )
 def test_a_last_example_that_says_total_stays(labelled, rows, last):

@@ -8,7 +8,7 @@ from typing import Any
 from ... import options
 from ...config import Config
 from . import totals
-from .contents import NUMBER, NUMBERING, Cells, Kind, all_match, as_text
+from .contents import NUMBER, NUMBERING, Cells, Kind, as_text, mostly
 
 SAMPLE_ROWS = 200
 NO_COLUMN = "none"
@@ -88,7 +88,7 @@ class Sample:
 
     def __init__(self, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         self.header = header
-        examples = [row for row in rows if not totals.has_the_form(row)]
+        examples = [row for row in rows if not totals.has_the_form(dict(enumerate(row)), range(len(row)))]
         self._columns = [
             [as_text(row[index]) if index < len(row) else "" for row in examples]
             for index in range(len(header))
@@ -128,7 +128,7 @@ def choose(columns: Sequence[Column], header: Sequence[str], rows: Sequence[Sequ
             raise Unclear(f'two columns are called "{name}". Rename the one that is not the {column.role}.')
         if column.named:
             continue
-        if index not in _by_name(column, columns, names) and all_match(NUMBER, sample.cells(index)):
+        if index not in _by_name(column, columns, names) and mostly(NUMBER, sample.cells(index)):
             raise _doubt(column, index, sample, "it holds numbers")
         for other in _namesakes(column, columns, names, index, sample):
             if other not in found.values() and sample.competes(column, index, other):
@@ -147,7 +147,7 @@ def _giving_way(columns: Sequence[Column], names: list[str], sample: Sample) -> 
         index = found[column.role]
         # A language's code may mean something else, as "No" does.
         is_guess = index not in _by_name(column, columns, names)
-        is_numbering = is_guess and all_match(NUMBERING, sample.cells(index))
+        is_numbering = is_guess and mostly(NUMBERING, sample.cells(index))
         if is_numbering or (column.is_input and sample.misfits(column, index)):
             others = [*names[:index], "", *names[index + 1 :]]
             if not missing(columns, others):

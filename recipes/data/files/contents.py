@@ -39,8 +39,9 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)[:CHARACTERS_SEEN].strip()
 
 
-def all_match(pattern: re.Pattern[str], cells: Cells) -> bool:
-    return bool(cells) and all(map(pattern.fullmatch, cells))
+def mostly(pattern: re.Pattern[str], cells: Cells) -> bool:
+    """Whether nine in ten match. A stray "n/a" does not change what a column is."""
+    return bool(cells) and sum(not pattern.fullmatch(cell) for cell in cells) <= round(len(cells) / 10)
 
 
 def _are_sentences(cells: Cells) -> bool:
@@ -58,12 +59,12 @@ def _are_sentences(cells: Cells) -> bool:
 def _are_bookkeeping(cells: Cells) -> bool:
     """Numbers, ids, addresses, file names, labels, or one value throughout."""
     is_constant = len(cells) >= FEWEST_FOR_A_PATTERN and len(set(cells)) == 1
-    is_listed = any(all_match(pattern, cells) for pattern in (NUMBERING, ADDRESS, FILE_NAME))
+    is_listed = any(mostly(pattern, cells) for pattern in (NUMBERING, ADDRESS, FILE_NAME))
     return is_constant or is_listed or _are_few_names(cells)
 
 
 def _are_few_names(cells: Cells) -> bool:
-    return len(set(cells)) <= len(cells) / 2 and all_match(SHORT_NAME, cells)
+    return len(set(cells)) <= len(cells) / 2 and mostly(SHORT_NAME, cells)
 
 
 def _are_classes(cells: Cells) -> bool:
@@ -81,8 +82,8 @@ def _are_ids(cells: Cells) -> bool:
         return False
     if all(map(str.isdecimal, cells)):
         return all(int(later) == int(earlier) + 1 for earlier, later in pairwise(cells))
-    is_listed = any(all_match(pattern, cells) for pattern in (NUMBERING, ADDRESS, FILE_NAME))
-    return is_listed and not all_match(NUMBER, cells)
+    is_listed = any(mostly(pattern, cells) for pattern in (NUMBERING, ADDRESS, FILE_NAME))
+    return is_listed and not mostly(NUMBER, cells)
 
 
 def _have_the_same_words(cells: Cells, others: Cells) -> bool:
@@ -111,7 +112,7 @@ CLASSES = Kind(
 SPEAKERS = Kind("a few names", _are_classes, _are_whole_sentences, _group_alike)
 FILES = Kind(
     "files",
-    lambda cells: all_match(FILE_NAME, cells),
+    lambda cells: mostly(FILE_NAME, cells),
     lambda cells: bool(cells) and not any(map(FILE_NAME.fullmatch, cells)),
     _name_the_same_files,
 )

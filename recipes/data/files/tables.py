@@ -133,7 +133,7 @@ def _read_text(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints
 
     # A block does not know that it is the last, so there the totals are known by their text.
     left_out: set[str] = set()
-    if can_seek and totals.has_the_form(layout.every_cell(file.last_line()).values()):
+    if can_seek and totals.has_the_form(layout.every_cell(file.last_line()), needed):
         left_out = {
             line.text.strip() for line in closing.among(list(deque(closing.rows(), totals.MOST_ROWS)))
         }

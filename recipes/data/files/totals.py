@@ -21,12 +21,17 @@ HEADING = re.compile(
     rf"((grand|sub|overall)[ _-]?)?(totals?|sum|count|average|mean)( (rows|count))?[ :.=]*({FIGURE})?",
     re.IGNORECASE,
 )
-RESULT = re.compile(rf"{FIGURE}|=[A-Za-z]+\(.*\)")  # a formula, where it was saved unevaluated
+RESULT = re.compile(rf"{FIGURE}([eE][-+]?\d+)?|=[A-Za-z]+\(.*\)")  # a formula, where it was saved unevaluated
 
 
-def has_the_form(cells: Iterable[Any]) -> bool:
-    """Whether a row holds a word such as "Total", and otherwise only figures and blanks."""
-    words = [text for text in map(_text, cells) if text and not RESULT.fullmatch(text)]
+def has_the_form(cells: Mapping[Any, Any], needed: Collection[Any]) -> bool:
+    """Whether a row holds a word such as "Total", and otherwise only figures and blanks where it matters."""
+    texts = {column: _text(cell) for column, cell in cells.items()}
+    words = [
+        text
+        for column, text in texts.items()
+        if HEADING.fullmatch(text) or (column in needed and text and not RESULT.fullmatch(text))
+    ]
     return len(words) == 1 and bool(HEADING.fullmatch(words[0]))
 
 
@@ -37,12 +42,14 @@ class _Tally:
     values: set[float] = field(default_factory=set)
     filled: int = 0
     figures: int = 0
+    headings: int = 0
     sum: float = 0.0
     last: float = math.nan
 
     def add(self, text: str) -> None:
         self.filled += bool(text)
         self.figures += bool(RESULT.fullmatch(text))
+        self.headings += bool(HEADING.fullmatch(text))
         if math.isfinite(number := _number(text)):
             self.sum, self.last = self.sum + number, number
             if len(self.values) < MOST_VALUES:
@@ -76,7 +83,7 @@ class Totals(Generic[T]):
         """Those of the table's last rows that are totals."""
         doubtful: list[T] = []
         while self.stated is not False and len(doubtful) < min(len(last), MOST_ROWS):
-            if not has_the_form(self.cells(row := last[-1 - len(doubtful)]).values()):
+            if not has_the_form(self.cells(row := last[-1 - len(doubtful)]), self.needed):
                 break
             doubtful.append(row)
         if not doubtful:
@@ -106,6 +113,10 @@ class Totals(Generic[T]):
             elif HEADING.fullmatch(text):
                 if tally.figures > tally.filled / 2:
                     return True
+                if column not in self.needed and tally.headings:  # a usual word in this column
+                    return False
+            elif not RESULT.fullmatch(text):  # a remark
+                continue
             elif not tally.figures:
                 return True
             elif column not in self.needed and _number(text) == tally.last + 1:
