@@ -20,6 +20,13 @@ from ..config import Config
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 HALF_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "BF16": "bfloat16", "F16": "float16"}
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "spiece.model")
+SENTENCEPIECE_FILES = (
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+    "source.spm",
+)
 # A trial saves its weights with no tokenizer, so this field of their config says which one they go with.
 TOKENIZER_FIELD = "orchestrate_tokenizer"
 LEARNT = "learnt"
@@ -153,6 +160,9 @@ class Pretrained:
         name = self.name if self.has(*TOKENIZER_FILES) else self.recorded_tokenizer()
         if not name or _is_learnt(name) or not any(_file(name, file) for file in TOKENIZER_FILES):
             return None
+        # Without the library, transformers blames the config, or asks for another one.
+        if not _file(name, "tokenizer.json") and any(_file(name, file) for file in SENTENCEPIECE_FILES):
+            extras.require("sentencepiece", f"The tokenizer of {name}")
         return _load_once(transformers.AutoTokenizer, name, self._trusted)
 
     def recorded_tokenizer(self) -> str | None:
@@ -250,8 +260,6 @@ def _explained(name: str) -> Iterator[None]:
             raise InputError(
                 f"{name} runs code of its own. Allow that with model.trust_remote_code=true."
             ) from None
-        if "sentencepiece" in str(error).lower():
-            extras.require("sentencepiece", f"The tokenizer of {name}")
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"{name} cannot be loaded from the hub or as a folder: {reason}") from None
 

@@ -220,6 +220,16 @@ def test_weights_meet_a_vocabulary_that_is_not_theirs_only_when_asked(start, sav
         assert start(f"hf:{folder}", **settings, model__tokenizer="learnt")[2]["input_ids"].shape == (1, 4)
 
 
+def test_only_a_tokenizer_with_no_other_form_needs_sentencepiece(recipe, save, monkeypatch):
+    folder = save("GPT2LMHeadModel")
+    (folder / "spiece.model").touch()
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    assert recipe(f"hf:{folder}").notes()[0].startswith("Task: causal")
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"pip install '\.\[sentencepiece\]'"):
+        recipe(f"hf:{folder}").notes()
+
+
 def test_scored_pairs_are_not_taken_for_matches(recipe, save, table):
     settings = table({"sentence1": "a", "sentence2": "b", "score": 0.1})
     with pytest.raises(InputError, match=r'rows.jsonl:1: column "score"'):
