@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from . import __version__
+from . import __version__, redaction
 from .errors import INTERRUPTED, OrchestrateError
 from .reports.wording import override
 from .running.console import progress_on_stderr
@@ -99,9 +99,15 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redaction.hidden(message))
+
+
 def _parse(words: list[str]) -> argparse.Namespace:
+    redaction.learn(words)
     description = "Find the precision and memory set-up that trains your model stably and cheapest."
-    parser = argparse.ArgumentParser(prog="orchestrate", description=description)
+    parser = _Parser(prog="orchestrate", description=description)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (summary, arguments) in _COMMANDS.items():

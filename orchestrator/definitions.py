@@ -66,6 +66,7 @@ class Tracking:
     project: str = "orchestrate"
     entity: str | None = None
     group: str | None = None
+    upload: list[str] = field(default_factory=list)  # folders of the sweep that are no measurements
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""The errors that every layer may raise, and the exit codes that they become. Imports nothing of ours."""
+"""The errors that every layer may raise, and the exit codes that they become."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+from .redaction import hidden
 
 FINISHED, FAILED, BAD_INPUT, NOT_STABLE, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -10,6 +12,9 @@ class OrchestrateError(Exception):
     """The base of every error that Orchestrate raises on purpose. Its message is all that a user sees."""
 
     exit_code = FAILED
+
+    def __init__(self, message: str | None = "") -> None:
+        super().__init__(hidden(message))
 
 
 class InputError(OrchestrateError):

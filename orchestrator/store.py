@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from . import redaction
 from .definitions import Fix, Sweep, Trial
 from .errors import InputError
 from .workers.schema import serial
@@ -18,6 +19,7 @@ PLAN_FORMAT = 1
 INDEX = "sweep.json"
 _LINEAGES = "lineages.json"
 LOCK = ".orchestrate.lock"
+_FEW_TRIALS = 100
 _DAMAGED = (ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -32,6 +34,24 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def learn_secrets(sweep: Sweep) -> None:
+    redaction.learn([sweep.pip, *_given(sweep)])
+
+
+def without_secrets(sweep: Sweep) -> Sweep:
+    learn_secrets(sweep)
+    # A walk through thousands of trials is slow, and nearly always in vain.
+    shows_one = redaction.is_mentioned_in(repr([sweep.pip, sweep.directory, sweep.wandb, *_given(sweep)]))
+    return redaction.hidden(sweep) if shows_one or len(sweep.trials) < _FEW_TRIALS else sweep
+
+
+def _given(sweep: Sweep) -> list[Any]:
+    """The values that the user is free to choose, each set of them once."""
+    specs = (trial.spec for trial in sweep.trials)
+    given = ([[spec.recipe], spec.script_args, spec.model, spec.data, spec.train_extra] for spec in specs)
+    return list({repr(values): values for values in given}.values())
 
 
 class Store:
@@ -85,7 +105,7 @@ class Store:
     def sweep(self) -> Sweep:
         path = self.folder / INDEX
         try:
-            return serial.parse(Sweep, self._read(path)["sweep"])
+            return self._stored_sweep()
         except OSError:
             raise InputError(f"{self.folder} is not a sweep folder: it has no readable {INDEX}.") from None
         except _DAMAGED:
@@ -95,10 +115,14 @@ class Store:
 
     def earlier_sweep(self) -> Sweep | None:
         with suppress(OSError, *_DAMAGED):
-            return serial.parse(Sweep, self._read(self.folder / INDEX)["sweep"])
+            return self._stored_sweep()
         return None
 
+    def _stored_sweep(self) -> Sweep:
+        return without_secrets(serial.parse(Sweep, self._read(self.folder / INDEX, verbatim=True)["sweep"]))
+
     def save_sweep(self, sweep: Sweep) -> None:
+        learn_secrets(sweep)
         self._write(self.folder / INDEX, {"sweep": sweep})
 
     def lineages(self) -> dict[str, list[str]]:
@@ -140,7 +164,7 @@ class Store:
 
     def hold(self, trial: Trial, measured: Measurements) -> None:
         """Takes the result for this command alone, and leaves the stored one as it is."""
-        self._cache[trial.id, trial.spec.replica] = measured
+        self._cache[trial.id, trial.spec.replica] = redaction.hidden(measured)
 
     def keep_recipe(self, recipe: Path) -> Path:
         """Takes a recipe with the files beside it, in place of the last one, and returns its new path."""
@@ -171,10 +195,15 @@ class Store:
             self.unsaved[path] = error.strerror or str(error)
 
     def _write(self, path: Path, content: dict[str, Any]) -> None:
-        self.save_text(str(path.relative_to(self.folder)), serial.dumps({"format": FORMAT} | content))
+        text = serial.dumps({"format": FORMAT} | redaction.hidden(content))
+        self.save_text(str(path.relative_to(self.folder)), text)
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        stored = json.loads(path.read_bytes())
+    def _read(self, path: Path, verbatim: bool = False) -> dict[str, Any]:
+        """A folder of release 0.1 may hold secrets in clear."""
+        text = path.read_bytes().decode()
+        stored = json.loads(text)
+        if not verbatim and redaction.is_mentioned_in(text):
+            stored = redaction.hidden(stored)
         if stored["format"] > FORMAT:
             raise InputError(
                 f"{path} has format {stored['format']}, from a newer orchestrate. Upgrade to read it."

@@ -30,6 +30,7 @@ ROWS = [
     ["workers.runtime", "workers.confinement", "recipes"],
     ["workers.schema"],
     ["errors"],
+    ["redaction"],
 ]
 DEPTH = {part: depth for depth, row in enumerate(ROWS) for part in row}
 TRAINER = {"workers.training", "workers.wrapping", "recipes"}

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from .. import redaction
 from .jobs.dispatch import run_as_this_process
 from .schema import serial
 from .schema.messages import Job
@@ -24,7 +25,11 @@ def main(arguments: list[str]) -> int:
         return 2
     try:
         stored = json.loads(Path(arguments[0]).read_bytes())
-        spec = serial.parse(Spec, stored.get("spec", stored), strict=True)
+        spec = redaction.revealed(serial.parse(Spec, stored.get("spec", stored), strict=True))
+        redaction.learn(spec)
+    except redaction.NotRevealed as error:
+        print(error, file=sys.stderr)
+        return 2
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         print(f"{arguments[0]} is not a trial's spec: {error!r}", file=sys.stderr)
         return 2
@@ -42,7 +47,7 @@ def main(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         result = run_as_this_process(replace(job, recordings=scratch), Path(scratch), lambda event: None)
     if job.rank == 0:
-        print(serial.dumps(result))
+        print(serial.dumps(redaction.hidden(result)))
     return int(not isinstance(result, Measurements) or result.status == "error")
 
 

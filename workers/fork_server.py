@@ -210,16 +210,20 @@ def _run(request: dict[str, Any], connection: socket.socket, texts: dict[str, by
         _pin_sources(texts)
         _keep_temporary_folders_in(Path(request["log"]).parent)
 
+        from ..redaction import hidden, learn
         from .jobs.dispatch import run_as_this_process
-        from .schema.messages import decode, encode
+        from .schema.messages import Stepped, decode, encode
 
         one_at_a_time = threading.Lock()
 
         def send(message: Any) -> None:
+            content = encode(message) if isinstance(message, Stepped) else hidden(encode(message))
             with one_at_a_time:
-                connection.sendall(json.dumps(encode(message)).encode() + b"\n")
+                connection.sendall(json.dumps(content).encode() + b"\n")
 
-        reply = run_as_this_process(decode(request["job"]), Path(request["log"]).parent, send)
+        job = decode(request["job"])
+        learn(job.spec)
+        reply = run_as_this_process(job, Path(request["log"]).parent, send)
         sys.stdout.flush()
         send(reply)
         connection.recv(1)  # other ranks may still be reading from this one

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..config.identity import identified, installed_version, with_digests
 from ..definitions import Machine, Sweep
 from ..errors import InputError
+from ..redaction import hidden
 from ..reports import wording
 from ..reports.table import paragraph
 from ..running import inspection
@@ -35,12 +36,16 @@ def dry_run(sweep: Sweep) -> int:
     inspection.say_notes(looks)
     for trial in sweep.trials:
         aside = " (added as a twin)" if trial.added else ""
-        print(paragraph(f"{trial.id} {wording.title(trial)}{aside}", rest="    "))
+        print(paragraph(f"{trial.id} {wording.title(hidden(trial))}{aside}", rest="    "))
     print(wording.counted(len(sweep.trials), "trial"))
     by_spec = {serial.dumps(replace(trial.spec, device="cpu")): trial for trial in sweep.trials}
     for request, found in looks:
         for spec, tree in zip(request.specs, found.wrap_trees, strict=False):
             trial = by_spec[serial.dumps(spec)]
             if trial.spec.wrap != Wrap():
-                print(f"\n{trial.recipe} {wording.variant(trial)}", *(f"  {line}" for line in tree), sep="\n")
+                print(
+                    f"\n{trial.recipe} {wording.variant(hidden(trial))}",
+                    *(f"  {line}" for line in tree),
+                    sep="\n",
+                )
     return 0

@@ -10,6 +10,7 @@ from ..config.question import Question, as_chosen, load_question
 from ..definitions import Sweep, Trial
 from ..judging.budget import usable_bytes
 from ..judging.cost.forecasts import forecast_of
+from ..redaction import hidden
 from ..reports import wording
 from ..reports.prediction import Plan, Row, plan_json, plan_table, row_in_brief
 from ..running import inspection
@@ -30,6 +31,7 @@ def run(arguments: Namespace) -> int:
         plan = replace(plan, proof=["orchestrate", "sweep", arguments.config, *overrides])
     elif plan.cheapest:
         plan = replace(plan, proof=_check_command(plan.cheapest.trial, overrides))
+    plan = hidden(plan)
     print(plan_json(plan) if arguments.format == "json" else plan_table(plan))
     return 0
 

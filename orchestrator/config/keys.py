@@ -24,6 +24,7 @@ LIST_KEYS = (
     "fp32_buffers",
     "pip",
     "script.args",
+    "wandb.upload",
 )
 _WHOLE_SWEEP = ("device", "memory", "pip", "twins", "gpu", "gpu_hour_price", "search", "resources", "wandb")
 _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -214,6 +215,7 @@ KEYS: dict[str, Check] = {
     "wandb.project": _text,
     "wandb.entity": _optional(_text),
     "wandb.group": _optional(_text),
+    "wandb.upload": lambda value: list(map(choice("logs", "step", "recipe", "checkpoints"), _texts(value))),
 }
 
 

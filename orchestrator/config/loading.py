@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .. import redaction
 from ..definitions import Resources, Sweep, Tracking, Trial
 from ..errors import InputError
 from ..recipes import catalog
@@ -56,8 +57,10 @@ def tracking_with(stored: Tracking, overrides: Sequence[str]) -> Tracking:
 
 
 def merged(axes: Axes, overrides: Sequence[str]) -> Axes:
+    redaction.learn(list(overrides))
     for override in overrides:
         axes.override(override)
+    redaction.learn(axes.values)
     axes.check()
     return axes
 

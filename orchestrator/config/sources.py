@@ -1,8 +1,10 @@
 """Finds, without running it, the user's own modules that a recipe imports, and the libraries."""
 
 import ast
+import re
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -20,6 +22,7 @@ class Sources:
     libraries: set[str] = field(default_factory=set)  # dotted names, which may end in an attribute
     strings: set[str] = field(default_factory=set)  # short ones, which may name files
     sets_environment: bool = False
+    imports_by_name: bool = False  # so that any module beside it may be needed
 
 
 @cache
@@ -70,6 +73,8 @@ def _scan(path: Path, root: Path, roots: list[Path], found: Sources, strict: boo
             raise InputError(f"{path.name} failed to import: {type(error).__name__}: {error}") from None
         tree = ast.Module([], [])
     found.files[path] = root
+    found.imports_by_name |= bool(re.search(rb"importlib|__import__|runpy", found.texts.get(path, b"")))
+    no_files = set(map(id, _keys_and_choices(tree)))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -80,8 +85,20 @@ def _scan(path: Path, root: Path, roots: list[Path], found: Sources, strict: boo
                 name = ".".join(filter(None, (*package, node.module, alias.name)))
                 _follow(name, [root] if node.level else roots, roots, found)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 200:
-            found.strings.add(node.value)
+            if id(node) not in no_files:
+                found.strings.add(node.value)
         elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (
             isinstance(node, ast.Attribute) and node.attr in ("setdefault", "update")
         ):
             found.sets_environment |= ast.unparse(node.value).endswith("environ")
+
+
+def _keys_and_choices(tree: ast.AST) -> Iterator[ast.AST | None]:
+    """Strings such as those in `batch["images"]` and `split == "test"`, which only look like folders."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript):
+            yield node.slice
+        elif isinstance(node, ast.Dict):
+            yield from node.keys
+        elif isinstance(node, ast.Compare):
+            yield from (node.left, *node.comparators)

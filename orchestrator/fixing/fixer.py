@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import redaction
 from ..config.identity import identified, input_paths, measuring_version, with_digests
 from ..config.paths import locate_recipe
 from ..definitions import Fix, Sweep, Trial
@@ -29,8 +30,12 @@ def fix_trials(
     results: Results, failed: list[Result], address: str
 ) -> Iterator[tuple[Result, Fix | MachineryError]]:
     """Yields each trial's fix once it is stored, or else the error that cut its search short."""
-    sweep = replace(results.sweep, trials=[result.trial for result in failed], twins=True)
-    stored = results.sweep
+    try:
+        stored = redaction.revealed(results.sweep)
+    except redaction.NotRevealed as error:
+        raise InputError(str(error)) from None
+    failed = [replace(result, trial=redaction.revealed(result.trial)) for result in failed]
+    sweep = replace(stored, trials=[result.trial for result in failed], twins=True)
     _require_inputs(sweep, here=is_this_machine(address))
     sweep = with_digests(replace(sweep, digests={}, sources={}))  # the recipe may have changed since
     with executor_for(sweep, address) as executor:
@@ -122,7 +127,7 @@ class _Fixer:
                 "verified": fix.verified,
                 "settings": {key: value for key, value in cure.changes.items() if "." in key},
             }
-            self._store.save_text(fix.plan, json.dumps(plan, indent=2) + "\n")
+            self._store.save_text(fix.plan, json.dumps(redaction.hidden(plan), indent=2) + "\n")
         fix = replace(fix, measured_by=measuring_version())
         self._store.save_fix(failed.trial.id, fix)
         return fix

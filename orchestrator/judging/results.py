@@ -9,7 +9,7 @@ from typing import Any
 
 from ..definitions import Sweep, Trial
 from ..errors import InputError
-from ..store import Store
+from ..store import Store, without_secrets
 from ..workers.schema.records import Measurements
 from . import margins, metrics, outlooks, recommendations
 from .cost.forecasts import cost_metrics
@@ -47,7 +47,7 @@ def result_of(store: Store, trial: Trial, twin: Trial | None) -> Result | None:
 
 class Results:
     def __init__(self, store: Store, sweep: Sweep | None = None) -> None:
-        self.store, self.sweep = store, sweep or store.sweep()
+        self.store, self.sweep = store, without_secrets(sweep) if sweep else store.sweep()
         trials = {trial.id: trial for trial in self.sweep.trials}
         judged = [result_of(store, trial, trials.get(trial.twin or "")) for trial in trials.values()]
         priced = [replace(r, metrics=r.metrics | cost_metrics(r.trial, self.sweep)) for r in judged if r]

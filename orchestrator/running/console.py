@@ -5,11 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..redaction import hidden
+
 _log = logging.getLogger(__name__.partition(".")[0])
 
 
 def say(line: str) -> None:
-    _log.info("%s", line)
+    _log.info("%s", hidden(line))
 
 
 def is_shown() -> bool:
@@ -23,7 +25,7 @@ class _Stderr(logging.Handler):
         line = self.format(record)
         if record.levelno < logging.INFO:
             line = f"[{record.relativeCreated / 1000:.2f} s, {record.module}] {line}"
-        print(line, file=sys.stderr, flush=True)
+        print(hidden(line), file=sys.stderr, flush=True)
 
 
 @contextmanager

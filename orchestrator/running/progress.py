@@ -8,6 +8,7 @@ from typing import Any
 
 from ..definitions import Trial
 from ..judging.verdicts import Judgement
+from ..redaction import hidden
 from ..reports import wording
 from ..scheduling.work import Ended, News, Progressed, Started, Update, Work
 from ..workers.schema.messages import Doing, Stepped
@@ -93,4 +94,4 @@ class Progress:
                 console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
             )
             self._live.start()
-        self._live.update(Text("\n".join(self._lines()), no_wrap=True, overflow="ellipsis"))
+        self._live.update(Text(hidden("\n".join(self._lines())), no_wrap=True, overflow="ellipsis"))

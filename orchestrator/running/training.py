@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..config.identity import Namer, measuring_version
 from ..definitions import Fix, Sweep, Trial
 from ..judging.results import judge_stored
+from ..redaction import hidden
 from ..reports import wording
 from ..scheduling.executor import Executor
 from ..scheduling.work import Ended, News, Outcome, Printed, Progressed, Started, Work
@@ -110,7 +111,7 @@ class Training:
     def _started(self, work: Work) -> None:
         trial, self._steps[work] = self._trial_of[work], []
         if self.tracker and not trial.spec.replica:
-            self.tracker.started(trial)
+            self.tracker.started(hidden(trial))
 
     def _progressed(self, work: Work, news: list[News]) -> None:
         trial = self._trial_of[work]
@@ -124,7 +125,7 @@ class Training:
 
     def _save_log(self, trial: Trial, log: str) -> None:
         if log and not trial.spec.replica:
-            self._store.save_text(f"logs/{trial.id}.log", log)
+            self._store.save_text(f"logs/{trial.id}.log", hidden(log))
 
     def _ended(self, work: Work, outcome: Outcome) -> None:
         trial, events = self._trial_of.pop(work), self._steps.pop(work, [])
@@ -140,7 +141,7 @@ class Training:
         self._save_log(trial, outcome.log + measured.traceback)
         self._pending.discard((trial.id, trial.spec.replica))
         if self.tracker and not trial.spec.replica:
-            self.tracker.finished(trial)
+            self.tracker.finished(hidden(trial))
         for trial_id in (trial.id, *self._dependants[trial.id]):
             self._follow_up(trial_id)
 

@@ -20,6 +20,7 @@ from ..config.identity import files_under, input_paths, installed_version
 from ..config.sources import sources_of
 from ..definitions import Sweep
 from ..recipes import catalog
+from ..redaction import is_a_secrets_name
 from ..workers.schema import serial
 from ..workers.schema.spec import Spec
 
@@ -58,23 +59,45 @@ def pack(sweep: Sweep) -> bytes:
     return archive.getvalue()
 
 
+def describe(archive: bytes, directory: str) -> str:
+    """What is sent, in a sentence."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as packed:
+        total = sum(member.file_size for member in packed.infolist() if member.filename != _MANIFEST)
+    names = [os.path.relpath(path, directory) for path in manifest_of(archive).paths]
+    yours = (
+        f", and {total / 1e6:,.1f} MB of your files: {', '.join(names)}"
+        if names
+        else ", and none of your files"
+    )
+    return f"Sending Orchestrate, the config{yours}"
+
+
 def _wanted(sweep: Sweep) -> Iterator[Path]:
     """Code first, as it must go whatever else does not."""
-    here, named = Path(sweep.directory), []
+    here, named, guessed = Path(sweep.directory), list[Path](), list[Path]()
     for recipe in dict.fromkeys(trial.spec.recipe for trial in sweep.trials):
         sources = sources_of(recipe, sweep.directory)
         if catalog.is_file(recipe):
             yield Path(catalog.split_object(recipe)[0])
+        yield from sources.files
         for folder in dict.fromkeys(file.parent for file in sources.files):
-            yield from sorted(folder.glob("*.py"))  # a module may be imported by a computed name
-            named += [
+            if sources.imports_by_name:
+                guessed += sorted(folder.glob("*.py"))
+            guessed += [
                 place / text for text in sorted(sources.strings) for place in (folder, here) if _local(text)
             ]
     for spec in (trial.spec for trial in sweep.trials):
         named += map(Path, input_paths(spec).values())
         values = (value for _, value in flatten({"model": spec.model, "data": spec.data}))
         named += [here / value for value in values if isinstance(value, str) and _local(value.lstrip("/"))]
-    yield from (Path(os.path.normpath(path)) for path in dict.fromkeys(named) if os.path.exists(path))  # noqa: PTH110
+        guessed += [here / word for word in (w.rpartition("=")[2] for w in spec.script_args) if _local(word)]
+    paths = dict.fromkeys([*named, *(path for path in guessed if not _holds_a_secret(path))])
+    yield from (Path(os.path.normpath(path)) for path in paths if os.path.exists(path))  # noqa: PTH110
+
+
+def _holds_a_secret(path: Path) -> bool:
+    is_a_key = path.suffix in (".pem", ".key", ".env") or path.name.startswith(("id_rsa", "id_e"))
+    return is_a_key or (path.suffix != ".py" and is_a_secrets_name(path.stem.removesuffix("s")))
 
 
 def _local(text: str) -> bool:
@@ -82,19 +105,20 @@ def _local(text: str) -> bool:
     return bool(re.fullmatch(r"\w[^\0\n]*", text)) and ".." not in Path(text).parts
 
 
-def _extent(path: Path) -> Path:
-    """A manifest of audio or images is of no use without the folder that holds them."""
-    if path.is_file() and path.suffix != ".py" and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            if _MEDIA.search(file.read(4096).replace(b"\0", b"")) and path.suffix.lower() != ".safetensors":
-                return path.parent
-    return path
+def _extent(path: Path) -> Iterator[Path]:
+    """Its files. A manifest is of no use without the audio or images that lie in its folder."""
+    yield from (file for file in files_under(path) if file == path or not _holds_a_secret(file))
+    if path.is_file() and path.suffix.lower() not in (".py", ".safetensors") and os.access(path, os.R_OK):
+        with path.open("rb") as manifest:
+            lists_media = _MEDIA.search(manifest.read(4096).replace(b"\0", b""))
+        if lists_media:
+            yield from (file for file in files_under(path.parent) if _MEDIA.match(os.fsencode(file.suffix)))
 
 
-def _add(path: Path, files: dict[Path, int]) -> bool:
+def _add(extent: Iterator[Path], files: dict[Path, int]) -> bool:
     """All of it, or nothing if it is too large."""
     new, room = {}, LARGEST - sum(files.values())
-    for file in files_under(path):
+    for file in extent:
         if file not in files and file.is_file() and os.access(file, os.R_OK):
             new[file] = file.stat().st_size
             room -= new[file]

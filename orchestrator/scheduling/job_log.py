@@ -18,8 +18,11 @@ class JobLog:
 
     def tail(self) -> str:
         with suppress(OSError), self.path.open("rb") as file:
-            file.seek(max(0, self.path.stat().st_size - _TAIL))
-            return file.read(_TAIL).decode(errors="replace")
+            start = file.seek(max(0, self.path.stat().st_size - _TAIL))
+            tail = file.read(_TAIL)
+            if start:  # half a secret would not be recognised
+                tail = tail.split(maxsplit=1)[-1] if tail.strip() else tail
+            return tail.decode(errors="replace")
         return ""
 
     def keep_small(self) -> None:

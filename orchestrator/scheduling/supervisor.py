@@ -14,6 +14,7 @@ from itertools import product
 from pathlib import Path
 
 from ..definitions import Resources
+from ..redaction import hidden
 from ..workers.schema import checkpoint_files, serial
 from ..workers.schema.messages import Doing, Event, Imported, Job, Reply, decode, encode
 from .forking import recordings_beside
@@ -90,7 +91,7 @@ def supervise(share: Share) -> Iterator[list[News] | Outcome]:
             outcome = no_reply(f"The node's fork server is gone: {error}", lost=True)
         if share.work.spec.device == "cuda":
             _await_exit(connections)
-        outcome = replace(outcome, log=log.tail())
+        outcome = replace(outcome, log=hidden(log.tail()))
     yield outcome
 
 
@@ -159,7 +160,7 @@ def _watch(
             break
         log.keep_small()
         if printed := log.news():
-            events.append(Printed(printed))
+            events.append(Printed(hidden(printed)))
         if events and time.monotonic() - reported >= _REPORT_EVERY:
             yield events
             events, reported = [], time.monotonic()

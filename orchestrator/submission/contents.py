@@ -25,9 +25,9 @@ def holds_result(store: Store, name: str) -> bool:
     return bool(match and is_settled(Store(store.folder).measurements(trial_id, int(match["replica"] or 0))))
 
 
-def files_of(store: Store) -> Iterator[tuple[str, str]]:
+def files_of(store: Store, with_logs: bool = True) -> Iterator[tuple[str, str]]:
     """Each one's name and text: the index, then results, then logs."""
-    for pattern in (INDEX, "trials/*", "noise/*", "logs/*"):
+    for pattern in (INDEX, "trials/*", "noise/*", *(["logs/*"] if with_logs else [])):
         for path in sorted(store.folder.glob(pattern)):
             name = path.relative_to(store.folder).as_posix()
             if travels(name) and path.is_file():

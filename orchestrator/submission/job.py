@@ -15,7 +15,7 @@ from ..running.console import progress_on_stderr
 from ..running.sweeping import run_sweep
 from ..scheduling.addresses import lasting_folder
 from ..scheduling.on_ray.executors import JoinedRay
-from ..store import INDEX, Store
+from ..store import INDEX, Store, learn_secrets
 from . import contents, parcel, transcript
 
 
@@ -44,6 +44,7 @@ def main(task: str) -> int:
     """`task` is "run", or "resend" for what an earlier job left in the folder."""
     here = Path.cwd()
     sweep = parcel.sweep_in(here)
+    learn_secrets(sweep)
     store = RelayingStore(sweep)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how `ray job stop` asks
     store.relay(folder=str(store.folder))

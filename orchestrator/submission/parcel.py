@@ -20,7 +20,7 @@ def write(folder: Path, sweep: Sweep, archive: bytes, store: Store) -> int:
     (folder / _FILES).write_bytes(archive)
     room, left_out = _LARGEST - len(archive), 0
     with zipfile.ZipFile(folder / _RESULTS, "w", zipfile.ZIP_DEFLATED) as results:
-        for name, text in contents.files_of(store):
+        for name, text in contents.files_of(store, with_logs=False):
             if len(text) > room:
                 left_out += 1
                 continue

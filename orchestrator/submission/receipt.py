@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ..redaction import hidden
 from ..store import Store
 from ..workers.schema import serial
 
@@ -17,7 +18,7 @@ class Receipt:
     sweep: str  # its id, which names its folder on the cluster
 
     def save(self, store: Store) -> None:
-        store.save_text(NAME, serial.dumps(self))
+        store.save_text(NAME, serial.dumps(hidden(self)))
 
 
 def receipt_in(store: Store) -> Receipt | None:

@@ -30,9 +30,11 @@ def new_job_id(name: str) -> str:
 
 
 def send(api: JobsApi, job_id: str, sweep: Sweep, store: Store) -> None:
+    archive = bundle.pack(sweep)
+    say(bundle.describe(archive, sweep.directory))
     with tempfile.TemporaryDirectory() as scratch:
         runtime: dict[str, Any] = _runtime(Path(scratch)) | ({"pip": sweep.pip} if sweep.pip else {})
-        if left_out := parcel.write(Path(runtime["working_dir"]), sweep, bundle.pack(sweep), store):
+        if left_out := parcel.write(Path(runtime["working_dir"]), sweep, archive, store):
             say(
                 f"{left_out} stored files are too many to send. Trials that the cluster lacks will run again."
             )

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import InputError
 from ..judging.metrics import Metrics
 from ..judging.results import Result
+from ..redaction import hidden
 from ..workers.schema.records import Step
 
 _PREFIX = "orchestrate/"
@@ -22,6 +23,21 @@ _MARGINS = (
     "lost_update_share",
     "skipped_steps",
 )
+# Left to itself, a run sends its command line, code, packages and console, which are no measurements.
+QUIET: dict[str, Any] = {
+    "silent": True,
+    "console": "off",
+    "symlink": False,
+    "disable_git": True,
+    "save_code": False,
+    "disable_job_creation": True,
+    "label_disable": True,
+    "sagemaker_disable": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 _PAUSE = 0.5  # seconds between two rows
 
 
@@ -57,7 +73,7 @@ class RunBeside:
     def alert(self, title: str, text: str) -> None:
         if not self._failed:
             with self._tolerantly():
-                self._opened().alert(title=f"orchestrate: {title}"[:64], text=text, wait_duration=0)
+                self._opened().alert(title=f"orchestrate: {title}"[:64], text=hidden(text), wait_duration=0)
 
     def close(self, result: Result | None) -> None:
         if self._failed or self._run is None:
@@ -76,7 +92,7 @@ class RunBeside:
         if not self._is_ours:
             self._run = wandb.run
         if self._run is None:
-            settings = wandb.Settings(console="off", silent=True)
+            settings = wandb.Settings(**QUIET)
             self._run = wandb.init(name=self._name, dir=self._folder, reinit="create_new", settings=settings)
             self._is_ours = True
         return self._run
@@ -88,5 +104,6 @@ class RunBeside:
         except Exception as error:
             self._failed = True
             print(
-                f"orchestrate: W&B gets no more of this run. {type(error).__name__}: {error}", file=sys.stderr
+                f"orchestrate: W&B gets no more of this run. {type(error).__name__}: {hidden(str(error))}",
+                file=sys.stderr,
             )

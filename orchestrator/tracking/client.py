@@ -12,6 +12,7 @@ import wandb
 
 from ..definitions import Sweep
 from ..workers.schema import serial
+from .beside import QUIET
 from .content import Content, Heading, Row, is_our_tag
 from .overview import CHART, Overview
 
@@ -46,22 +47,7 @@ class Client:
         if self.offline:  # an offline run's artifacts wait here for `wandb sync`
             os.environ |= {"WANDB_DATA_DIR": str(self._staging), "WANDB_ERROR_REPORTING": "false"}
         self._logged_in = self.offline
-        # The driver's host, code and console say nothing about a trial, and its command may hold secrets.
-        quiet = wandb.Settings(
-            silent=True,
-            console="off",
-            symlink=False,
-            disable_git=True,
-            save_code=False,
-            disable_job_creation=True,
-            label_disable=True,
-            sagemaker_disable=True,
-            x_disable_meta=True,
-            x_disable_stats=True,
-            x_disable_machine_info=True,
-            x_save_requirements=False,
-            finish_timeout_raises=True,
-        )
+        quiet = wandb.Settings(**QUIET, finish_timeout_raises=True)
         self._settings = wandb.setup(quiet).settings
         self.destination = ["offline" if self.offline else self._settings.base_url, sweep.wandb]
 
@@ -156,7 +142,7 @@ class Run:
         self._run.log(row, step=self.rows, commit=True)
         self.rows += 1
 
-    def add_overview(self, overview: Overview, artifact_name: str) -> None:
+    def add_overview(self, overview: Overview, artifact_name: str, files: dict[str, Path]) -> None:
         wandb.Table.MAX_ROWS = max(wandb.Table.MAX_ROWS, *map(len, overview.tables.values()))
         shown: Row = {name: _table(rows) for name, rows in overview.tables.items() if rows}
         if overview.points:
@@ -166,7 +152,7 @@ class Run:
             )
         self.append(shown)
         artifact = wandb.Artifact(artifact_name, type="sweep")
-        for name, path in overview.files.items():
+        for name, path in files.items():
             artifact.add_file(str(path), name, skip_cache=True)
         self._run.log_artifact(artifact)
 

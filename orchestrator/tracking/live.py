@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from ..definitions import Sweep, Trial
 from ..judging.results import Results
-from ..store import Store
+from ..store import Store, without_secrets
 from ..workers.schema.messages import Event
 from .processes import kill_tree
 from .publication import Publication
@@ -55,7 +55,7 @@ class LiveTracker:
         except OSError as error:
             self._inbox.put(Publication(problem=f"Its process could not be started: {error}"))
             return
-        self._send(sweep, self._folder.resolve())
+        self._send(without_secrets(sweep), self._folder.resolve())
         threading.Thread(target=_write, args=(self._outbox, self._child.stdin), daemon=True).start()
         threading.Thread(target=_read, args=(self._child.stdout, self._inbox), daemon=True).start()
 
@@ -90,6 +90,7 @@ class LiveTracker:
     def _conclude(self, sweep: Sweep, recheck: bool, silence: float, deadline: float) -> Publication:
         """After a failure that passes, such as a rate limit, a new child sends the runs that are left."""
         self._last_progress = time.monotonic()
+        sweep = without_secrets(sweep)
         self._send("close", sweep, recheck)
         while (outcome := self._outcome(silence, deadline)).retry_after is not None:
             pause = outcome.retry_after

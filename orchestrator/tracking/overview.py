@@ -1,8 +1,6 @@
 """What the sweep's summary run holds, as plain data."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..definitions import Sweep
@@ -16,7 +14,6 @@ from ..reports.wording import command_line, overrides_of, place
 from .content import Content, Heading, Row, sweep_config
 
 CHART = "memory_against_time"
-_LEFT_OUT = ("checkpoints", "wandb")
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,6 @@ class Overview:
     tables: dict[str, list[Row]]
     points: list[Row]
     time_column: str
-    files: dict[str, Path]  # by their name in the artifact
 
 
 def overview_heading(sweep: Sweep) -> Heading:
@@ -66,7 +62,7 @@ def overview_of(results: Results) -> Overview:
         for point in found.points
     ]
     content = Content([], summary, ["summary", "emulated"] if emulated else ["summary"])
-    return Overview(content, tables, points, time, _files(results.store.folder))
+    return Overview(content, tables, points, time)
 
 
 def _advice_row(advice: Advice) -> Row:
@@ -87,13 +83,3 @@ def _text(cell: Cell | None) -> str:
         return f"{verdict}: {place(fault)}"
     outlook = cell.result and cell.result.outlook
     return f"{verdict}; outlook: {place(outlook)}" if outlook else verdict
-
-
-def _files(folder: Path) -> dict[str, Path]:
-    """Hidden files are locks, half-written files, or not ours."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        left_out = _LEFT_OUT if Path(parent) == folder else ()
-        folders[:] = [name for name in folders if name not in left_out and not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return {path.relative_to(folder).as_posix(): path for path in sorted(found) if path.is_file()}

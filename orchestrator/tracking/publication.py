@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..definitions import Tracking
+from ..redaction import hidden
 from ..reports.wording import command_line, counted, override
 
 
@@ -15,7 +16,7 @@ class Publication:
     retry_after: float | None = None  # seconds, where the problem is one that passes
 
     def lines(self, folder: Path, tracking: Tracking) -> list[str]:
-        place = {key: value for key, value in vars(tracking).items() if value != getattr(Tracking, key)}
+        place = {key: value for key, value in vars(tracking).items() if value != getattr(Tracking(), key)}
 
         def command(mode: str) -> str:
             overrides = [override(f"wandb.{key}", value) for key, value in (place | {"mode": mode}).items()]
@@ -23,10 +24,10 @@ class Publication:
 
         if self.problem:
             return [
-                f"W&B: not everything was published. {self.problem}",
+                f"W&B: not everything was published. {hidden(self.problem)}",
                 f"No result is lost. To try again: {command(tracking.mode)}",
             ]
         runs = f"{counted(self.runs, 'run')} and a summary"
         if tracking.mode == "offline":
             return [f"W&B: {runs} are in {folder / 'wandb'}", f"To send them: {command('online')}"]
-        return [f"W&B: {runs} are at {self.workspace}"]
+        return [f"W&B: {runs} are at {hidden(self.workspace)}"]

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Semaphore
 
 from ..definitions import Sweep, Trial
 from ..judging.results import Result, Results, result_of
 from ..store import Store
 from ..workers.schema.messages import Event, Stepped, Validated
+from .artifact import artifact_files
 from .client import Client, PublishError, Run
 from .content import Content, Heading, Row, content_of, heading_of, step_row, validation_row
 from .ledger import Ledger, digest
@@ -109,15 +111,15 @@ class Publisher:
 
     def _publish_overview(self, results: Results) -> None:
         heading, overview = overview_heading(self._sweep), overview_of(results)
-        files = [
-            (name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in overview.files.items()
-        ]
-        fingerprint = digest(self._client.destination, heading, overview.content, overview.tables, files)
-        if not self._is_published(heading, fingerprint):
-            run = self._run_of(heading)
-            run.add_overview(overview, f"sweep-{self._sweep.id}")
-            run.complete(overview.content)
-            self._finish(heading.id, fingerprint)
+        with TemporaryDirectory(prefix="orchestrate-artifact-") as scratch:
+            files = artifact_files(results, Path(scratch))
+            sizes = {name: path.stat().st_size for name, path in files.items()}
+            fingerprint = digest(self._client.destination, heading, overview.content, overview.tables, sizes)
+            if not self._is_published(heading, fingerprint):
+                run = self._run_of(heading)
+                run.add_overview(overview, f"sweep-{self._sweep.id}", files)
+                run.complete(overview.content)
+                self._finish(heading.id, fingerprint)
 
     def _workspace(self, results: Results) -> str:
         from .workspace import save_workspace  # slow to import, and of no use offline

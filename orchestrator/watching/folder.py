@@ -19,7 +19,7 @@ _EARLIER = "earlier"
 
 
 class Folder:
-    def __init__(self, path: Path, name: str, recipe: str, arguments: list[str]) -> None:
+    def __init__(self, path: Path, name: str, recipe: str) -> None:
         """Raises InputError if it cannot be used. `name` is what reports call the run."""
         self.store, self._lock = Store(path), ExitStack()
         self._lock.enter_context(self.store.locked())
@@ -28,9 +28,7 @@ class Folder:
         except BaseException:
             self.close()
             raise
-        trial = Trial(
-            Spec(recipe, script_args=arguments), name, "none", id=uuid.uuid4().hex[:12], watched=True
-        )
+        trial = Trial(Spec(recipe), name, "none", id=uuid.uuid4().hex[:12], watched=True)
         created = datetime.now(UTC).isoformat(timespec="seconds")
         self.sweep = Sweep(
             f"watch-{Path(name).stem}", [trial], str(Path.cwd()), id=trial.id, created=created, twins=False
@@ -60,8 +58,7 @@ class Folder:
         return f"plans/{self.trial.id}.json"
 
     def save(self, spec: Spec, measured: Measurements, torch_version: str) -> Result:
-        known = self.trial.spec
-        spec = replace(spec, recipe=known.recipe, script_args=known.script_args)
+        spec = replace(spec, recipe=self.trial.spec.recipe)
         trial = replace(self.trial, spec=spec, wrap=spec.wrap.shard)
         machine = Machine(spec.device, "" if spec.device == "cpu" else measured.hardware, torch_version)
         sweep = replace(self.sweep, trials=[trial], machine=machine)

@@ -101,7 +101,7 @@ def watch(
         return WatchedRun(
             Session.current or Session(name, "watched", [], folder, on_fault, speaks=False), False
         )
-    session = Session(name, "watched", [], folder, on_fault, wandb)
+    session = Session(name, "watched", sys.argv, folder, on_fault, wandb)
     session.attach(lambda fault: RunStopped(describe_fault(fault)), model, optimizers)
     WatchedRun._open = WatchedRun(session)
     return WatchedRun._open

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import redaction
 from ..errors import InputError, suggestion
 from ..judging.results import Result
 from ..judging.verdicts import FAILURES
@@ -56,13 +57,14 @@ class Session:
         """Raises InputError before anything is changed. It does not import torch."""
         if on_fault not in ON_FAULT:
             raise InputError(f'on_fault: "{on_fault}" is not known. {suggestion(str(on_fault), ON_FAULT)}')
+        redaction.learn(arguments)  # they are not stored, but an error may quote them
         if wandb:
             require_wandb()
         self._shown = out or new_folder(f"watch-{Path(name).stem}")
         self.folder = self._shown.absolute()  # the script may change its directory
         self.result: Result | None = None
         self._on_fault, self._process = on_fault, os.getpid()
-        self._files = Folder(self.folder, name, recipe, arguments) if speaks and _is_first_rank() else None
+        self._files = Folder(self.folder, name, recipe) if speaks and _is_first_rank() else None
         self._wandb = RunBeside(name, self.folder) if wandb and self._files else None
         self._follower: Follower | None = None
         self._told: set[str] = set()
@@ -179,9 +181,9 @@ class Session:
         _print(*lines, f"  Next: {wording.command_line(['orchestrate', 'explain', str(self._shown)])}")
 
     def _say(self, text: str) -> None:
-        _print(paragraph(text, "orchestrate: ", "  "))
+        _print(paragraph(redaction.hidden(text), "orchestrate: ", "  "))
 
 
 def _print(*lines: str) -> None:
     with suppress(OSError, ValueError):  # a script may have closed stderr
-        print(*lines, sep="\n", file=sys.stderr, flush=True)
+        print(*redaction.hidden(list(lines)), sep="\n", file=sys.stderr, flush=True)

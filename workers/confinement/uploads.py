@@ -125,8 +125,8 @@ class Uploads:
                     os.set_blocking(sink.fileno(), connection.gettimeout() is None)
                     os.dup2(sink.fileno(), connection.fileno(), inheritable=False)
                 if isinstance(connection, ssl.SSLSocket):
-                    connection._sslobj = None
-                    return super(socket.socket, connection).send(data, *flags)  # type: ignore[misc]
+                    connection._sslobj = None  # type: ignore[attr-defined]
+                    return super(socket.socket, connection).send(data, *flags)
             return send(connection, data, *flags)
 
         return diverted

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
+from ...redaction import hidden
 from .origins import Site
 from .tracing import is_model_code
 
@@ -41,7 +42,7 @@ def lost_a_rank(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = hidden(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

@@ -99,7 +99,7 @@ class Details:
             "data": measured.data_source,
             "fault": fault and vars(fault) | {"place": place(fault)},
             "outlook": _outlook(result),
-            "traceback": measured.traceback[-4000:] if result.verdict == "error" else "",
+            "log": f"logs/{trial.id}.log" if result.verdict == "error" and not trial.watched else "",
             "warnings": result.other_warnings,
             "fix": result.fix and _fix(result.fix),
             "next": self._next_command(result),

@@ -1,5 +1,6 @@
 """The executors that use Ray. They import it only once it is needed, as that takes a second."""
 
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -60,6 +61,8 @@ class JoinedRay(Executor):
         # Packed before joining, which has every node unpack a job's working directory. Where nodes share
         # Ray's temporary folder, each first removes the copy that this driver runs in.
         self._archive = archive or bundle.pack(sweep)
+        if archive is None:
+            logging.getLogger(__name__).info("%s", bundle.describe(self._archive, sweep.directory))
 
     def survey(self) -> tuple[Machine, dict[str, str]]:
         return self._surveyed

@@ -151,7 +151,7 @@ function trialPane(id, width) {
     outlookBox(trial),
     fixBox(trial),
     (trial.warnings ?? []).map((warning) => element("p", { class: "warning" }, `⚠ ${warning}`)),
-    trial.traceback && element("pre", {}, trial.traceback),
+    trial.log && element("p", {}, "What it printed, with its traceback, is in ", element("code", {}, trial.log), " in the sweep's folder."),
     figureList(trial),
     productErrors(trial),
     curveCharts(trial, width),
