@@ -14,6 +14,7 @@ QUICK_PATHS = (
     "tests/workers/diagnosis/test_faulty_models.py",
     "tests/workers/emulation/",
     "tests/workers/probes/",
+    "tests/workers/tap/",
     "tests/workers/wrapping/test_layout.py",
 )
 SLOW_FIXTURES = {

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
+from . import temporary
 from .definitions import Sweep
 from .errors import InputError, MachineryError
 from .judging.results import Results
@@ -143,7 +143,7 @@ def _run_for_caller(grid: Sweep, out: Path | None, address: str, verbose: bool) 
 @contextmanager
 def _undoing_ray() -> Iterator[None]:
     """Ray takes its settings from the environment, and replaces the hook for uncaught errors."""
-    with patch.dict(os.environ), patch.object(sys, "excepthook", sys.excepthook):
+    with temporary.environment(), temporary.attribute(sys, "excepthook", sys.excepthook):
         yield
 
 

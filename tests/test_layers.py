@@ -28,8 +28,9 @@ ROWS = [
     ["workers.wrapping", "workers.diagnosis"],
     ["workers.precision", "workers.emulation"],
     ["workers.runtime", "workers.confinement", "recipes"],
+    ["workers.tap"],
     ["workers.schema"],
-    ["errors"],
+    ["errors", "temporary"],
     ["redaction"],
 ]
 DEPTH = {part: depth for depth, row in enumerate(ROWS) for part in row}
@@ -97,6 +98,15 @@ def test_each_of_the_drivers_libraries_has_one_home(imports):
     for module, name in imports:
         if home := HOMES.get(name.partition(".")[0]):
             assert module.startswith(f"orchestrator.{home}."), (module, name)
+
+
+def test_no_source_file_imports_mock(imports):
+    assert [module for module, name in imports if name.startswith(("unittest", "mock"))] == []
+
+
+def test_only_the_tap_makes_modes_of_torch(imports):
+    users = {module for module, name in imports if name.endswith(("TorchFunctionMode", "TorchDispatchMode"))}
+    assert users == {"orchestrator.workers.tap.ops"}
 
 
 def test_the_driver_starts_without_the_slow_libraries():

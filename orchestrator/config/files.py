@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from .. import temporary
 from ..errors import InputError, suggestion
 
 SHIPPED = Path(__file__).parent.parent / "conf"
@@ -102,7 +102,7 @@ def _composed(content: dict[str, Any], path: Path, shown: str) -> dict[str, Any]
         try:
             with (
                 initialize_config_dir(folder, version_base=None),
-                patch.object(OmegaConf, "load", _load_within_limits),
+                temporary.attribute(OmegaConf, "load", _load_within_limits),
             ):
                 composed: Any = OmegaConf.to_container(compose("_primary"))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:

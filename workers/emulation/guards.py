@@ -5,20 +5,20 @@ CPU tensors, so without this a model that already protects itself would look bro
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.amp import autocast_mode
+
+from ..tap.patches import Patches, Replace
 
 
 def _here(device_type: str) -> str:
     return "cpu" if device_type == "cuda" else device_type
 
 
-def _on_cpu(function: Callable[..., Any], arguments: int) -> Callable[..., Any]:
+def _on_cpu(function: Callable[..., Any], arguments: int = 0) -> Callable[..., Any]:
     """With its device type left out, such a function means CUDA."""
 
     def redirected(*args: Any, **kwargs: Any) -> Any:
@@ -28,34 +28,37 @@ def _on_cpu(function: Callable[..., Any], arguments: int) -> Callable[..., Any]:
     return redirected
 
 
-@contextmanager
-def redirected() -> Iterator[None]:
-    initialise, cast = torch.autocast.__init__, autocast_mode._cast
-    get_dtype = _on_cpu(torch.get_autocast_dtype, 0)
-
-    @wraps(initialise)
-    def initialise_on_cpu(
-        self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
+def _initialising_on_cpu(initialise: Callable[..., None]) -> Callable[..., None]:
+    def on_cpu(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         device_type = _here(device_type)
         # CUDA takes fp32 as an autocast dtype and widens inputs to it. A CPU would switch autocast off.
-        to_fp32 = device_type == "cpu" and (dtype or get_dtype("cpu")) is torch.float32
+        to_fp32 = device_type == "cpu" and (dtype or torch.get_autocast_dtype("cpu")) is torch.float32
         initialise(self, device_type, torch.float16 if to_fp32 else dtype, *args, **kwargs)
         if to_fp32:
             self.fast_dtype = torch.float32
 
-    replacements = (
-        (torch.autocast, "__init__", initialise_on_cpu),
-        (torch, "is_autocast_enabled", _on_cpu(torch.is_autocast_enabled, 0)),
-        (torch, "set_autocast_enabled", _on_cpu(torch.set_autocast_enabled, 1)),
-        (torch, "get_autocast_dtype", get_dtype),
-        (torch, "get_autocast_gpu_dtype", get_dtype),
-        (torch, "set_autocast_dtype", _on_cpu(torch.set_autocast_dtype, 1)),
-        (autocast_mode, "_cast", lambda value, device_type, dtype: cast(value, _here(device_type), dtype)),
-    )
-    with ExitStack() as stack:
-        stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
-        torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
-        for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, replacement))
-        yield
+    return on_cpu
+
+
+def _casting_on_cpu(cast: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, device_type, dtype: cast(value, _here(device_type), dtype)
+
+
+@contextmanager
+def redirected() -> Iterator[None]:
+    get_dtype, before = _on_cpu(torch.get_autocast_dtype), torch.get_autocast_dtype("cpu")
+    replacements: dict[str, Replace] = {
+        "torch.autocast.__init__": _initialising_on_cpu,
+        "torch.is_autocast_enabled": _on_cpu,
+        "torch.set_autocast_enabled": partial(_on_cpu, arguments=1),
+        "torch.get_autocast_dtype": _on_cpu,
+        "torch.get_autocast_gpu_dtype": lambda _: get_dtype,
+        "torch.set_autocast_dtype": partial(_on_cpu, arguments=1),
+        "torch.amp.autocast_mode._cast": _casting_on_cpu,
+    }
+    torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
+    try:
+        with Patches(replacements):
+            yield
+    finally:
+        torch.set_autocast_dtype("cpu", before)

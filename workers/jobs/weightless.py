@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.storage import operands
 from ..runtime.tensors import map_tensors
+from ..tap.ops import seeing_calls, seeing_ops
 from ..wrapping.skeleton import replace_parameters
 from ..wrapping.units import called_by_wrapper
 
@@ -41,12 +40,11 @@ class _Outline(NamedTuple):
 _RESULTS: dict[tuple[Any, ...], _Outline] = {}
 
 
-class Weightless(TorchDispatchMode):
+class Weightless:
     """What depends on a weight is fake. Labels, lengths, masks and LayerDrop's draws stay real."""
 
     def __init__(self, model: nn.Module, routes_evenly: bool = False) -> None:
         """With `routes_evenly`, a choice among scores picks each in turn, so that experts get equal loads."""
-        super().__init__()
         self.routes_evenly = routes_evenly
         self.routed = False
         self.draw: float | None = None  # what each single uniform number comes out as, if it is fixed
@@ -57,24 +55,14 @@ class Weightless(TorchDispatchMode):
         with self._fake_mode:
             replace_parameters(model, lambda parameter: torch.empty(parameter.shape, dtype=parameter.dtype))
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and torch's guard against it slows every op
-
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self, _Answers():
+        with seeing_ops(self._run, on_shards=True, may_compile=False), seeing_calls(_answer):
             yield
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _DEVICE and isinstance(args[0], FakeTensor):  # three in four of all calls
             return func(*args) if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        # Sharded tensors work out shapes under a fake mode of their own.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return func(*args, **kwargs)
         if self._overwritten and not (func.is_view or func._schema.is_mutable):
             args = map_tensors(self._without_values, args)
         given = operands(*args, *kwargs.values())
@@ -172,19 +160,18 @@ class Weightless(TorchDispatchMode):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
-class _Answers(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if args and isinstance(args[0], FakeTensor):
-            # A model may check its activations for inf and NaN, as BART does in fp16.
-            if name in _IN_A_HEALTHY_RUN:
-                return torch.tensor(_IN_A_HEALTHY_RUN[name]).expand(args[0].shape)
-            # FSDP cuts each weight into a piece for each rank. One view can stand for all the equal ones.
-            if name == "chunk" and len(args) == 2 and not kwargs.get("dim") and called_by_wrapper():
-                size = -(-len(args[0]) // args[1])
-                whole, rest = divmod(len(args[0]), size)
-                return (args[0][:size],) * whole + ((args[0][:rest],) if rest else ())
-        return func(*args, **kwargs)
+def _answer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    if args and isinstance(args[0], FakeTensor):
+        # A model may check its activations for inf and NaN, as BART does in fp16.
+        if name in _IN_A_HEALTHY_RUN:
+            return torch.tensor(_IN_A_HEALTHY_RUN[name]).expand(args[0].shape)
+        # FSDP cuts each weight into a piece for each rank. One view can stand for all the equal ones.
+        if name == "chunk" and len(args) == 2 and not kwargs.get("dim") and called_by_wrapper():
+            size = -(-len(args[0]) // args[1])
+            whole, rest = divmod(len(args[0]), size)
+            return (args[0][:size],) * whole + ((args[0][:rest],) if rest else ())
+    return func(*args, **kwargs)
 
 
 def _signature(values: Iterable[Any]) -> tuple[Any, ...]:

@@ -7,20 +7,19 @@ from typing import Any
 import torch
 
 from ...errors import CannotRun
+from ..tap.patches import Patches, Replace, current
 
 _backends: Any = torch.backends
 _ON_A_GPU = (_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn)
 _ON_A_CPU = (_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn)  # which may use bf16
-_CUDNN_FLAG = vars(type(_backends.cudnn))["allow_tf32"]
-# Every way to switch a flag ends in one of these.
 _SETTERS = {
-    (owner, name): getattr(owner, name)
-    for owner, name in (
-        (torch._C, "_set_float32_matmul_precision"),
-        (torch._C, "_set_cublas_allow_tf32"),
-        (torch._C, "_set_cudnn_allow_tf32"),
-        (torch._C, "_set_fp32_precision_setter"),
-        (_CUDNN_FLAG, "setter"),
+    target: current(target)
+    for target in (
+        "torch._C._set_float32_matmul_precision",
+        "torch._C._set_cublas_allow_tf32",
+        "torch._C._set_cudnn_allow_tf32",
+        "torch._C._set_fp32_precision_setter",
+        "torch.backends.cudnn.allow_tf32.setter",
     )
 }
 
@@ -32,16 +31,13 @@ def fp32_products(tf32: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _switching(allowed: bool) -> Iterator[None]:
-    before = {place: getattr(*place) for place in _SETTERS}
-    for place, setter in _SETTERS.items():
-        setattr(*place, setter if allowed else _ignore)
-    try:
-        yield
-    finally:
-        for place, setter in before.items():
-            setattr(*place, setter)
+def _switching(allowed: bool) -> Patches:
+    """Allowing goes back to torch's own setters, as an outer call may have forbidden them."""
+
+    def replace(target: str) -> Replace:
+        return lambda _: _SETTERS[target] if allowed else _ignore
+
+    return Patches({target: replace(target) for target in _SETTERS})
 
 
 def _ignore(*arguments: Any) -> None:

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
-from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
 
 from ..schema.messages import Job
+from ..tap.patches import Patches
 
 T = TypeVar("T")
 # The supervisor ends a trial whose rank hangs; this only has to outlast rank 0's probes.
@@ -101,13 +101,24 @@ def _store(job: Job) -> dist.Store:
     )
 
 
+@dataclass
+class Asked:
+    """Stands for `is_initialized`, and notes whether anything wanted to know."""
+
+    called: bool = False
+
+    def __call__(self) -> bool:
+        self.called = True
+        return False
+
+
 @contextmanager
-def alone() -> Iterator[Mock]:
+def alone() -> Iterator[Asked]:
     """Hides the process group, so that a recipe behaves as in a single process. Yields whether it asked."""
-    world = dist.distributed_c10d._world
+    world, asked = dist.distributed_c10d._world, Asked()
     group, world.default_pg = world.default_pg, None
     try:
-        with patch.object(dist, "is_initialized", return_value=False) as asked:
+        with Patches({"torch.distributed.is_initialized": lambda _: asked}):
             yield asked
     finally:
         world.default_pg = group

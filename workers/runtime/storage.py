@@ -3,24 +3,22 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
-from unittest.mock import patch
 
-import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..tap.ops import seeing_ops
+from ..tap.patches import Patches
 from .tensors import local
 
 
-class StorageCounter(TorchDispatchMode):
+class StorageCounter:
     """Sits above the emulated kernels, so their fp32 temporaries are not counted."""
 
     active: ClassVar["StorageCounter | None"] = None
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
         self.current = 0
         self.peak = 0
         self.paused = False
@@ -36,21 +34,22 @@ class StorageCounter(TorchDispatchMode):
     def forget(self, key: int) -> None:
         self.current -= self._held.pop(key, (0, None))[0]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _count(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace == "prim":  # a fake tensor's device, asked for several times an op
             return func(*args)
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # a sharded tensor turns this into ops on its local parts
-        result = func(*args, **(kwargs or {}))
-        # Sharded tensors work out shapes under a fake mode of their own.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return result
+        result = func(*args, **kwargs)
         if not self.paused:
-            given = {id(_storage(tensor)) for tensor in operands(*args, *(kwargs or {}).values())}
+            given = {id(_storage(tensor)) for tensor in operands(*args, *kwargs.values())}
             for tensor in operands(result):
                 if id(storage := _storage(tensor)) not in given and tensor.device.type != "meta":
                     self.add(storage)
-        self.saw(func, args, kwargs or {}, result)
+        self.saw(func, args, kwargs, result)
+        return result
+
+    def _resize(self, resize: Any, storage: UntypedStorage, size: int) -> Any:
+        result = resize(storage, size)
+        if not self.paused:
+            self.add(storage)
         return result
 
     def saw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -58,18 +57,10 @@ class StorageCounter(TorchDispatchMode):
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        resize = UntypedStorage.resize_
-
-        def counted_resize(storage: UntypedStorage, size: int) -> Any:
-            """FSDP frees and refills gathered parameters this way, which is not an op."""
-            result = resize(storage, size)
-            if not self.paused:
-                self.add(storage)
-            return result
-
+        resizing = Patches({"torch.UntypedStorage.resize_": lambda resize: partial(self._resize, resize)})
         StorageCounter.active = self
         try:
-            with patch.object(UntypedStorage, "resize_", counted_resize), self:
+            with resizing, seeing_ops(self._count, on_shards=True, higher_order=True):
                 yield
         finally:
             StorageCounter.active = None

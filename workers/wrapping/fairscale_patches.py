@@ -8,6 +8,8 @@ from fairscale.internal import reduce_scatter_bucketer
 from fairscale.nn.data_parallel import fully_sharded_data_parallel as fsdp
 from torch import Tensor, nn
 
+from ..tap.patches import Patches
+
 
 class _NoStream:
     def wait_stream(self, other: object) -> None:
@@ -37,7 +39,7 @@ class _WithoutStreams:
 def do_without_streams() -> None:
     """It overlaps its collectives on CUDA streams, whatever the device."""
     fsdp.torch = _WithoutStreams()
-    torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment]
+    Patches({"torch.Tensor.record_stream": lambda _: lambda tensor, stream: None}).apply()
 
 
 def do_without_nccl() -> None:

@@ -1,12 +1,10 @@
 """torch's FSDP2."""
 
-import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,15 +12,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, distribute_tensor
-from torch.overrides import TorchFunctionMode
 
 from ...errors import CannotRun
 from ..precision.islands import islands_of
 from ..precision.under_fsdp import widen_units_inside
 from ..runtime.storage import moved_to_host
 from ..runtime.tensors import local, map_tensors, tensors_in
+from ..tap.ops import seeing_calls
+from ..tap.patches import Patches
 from .units import ShardedInUnits
 
+_VALIDATION = "torch.distributed.fsdp._fully_shard._fully_shard._validate_module"
 _NOT_ELEMENTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 
 # It warns of any output that is a view. Whether one was then changed in place, the equivalence check tells.
@@ -74,8 +74,7 @@ class FullySharded(ShardedInUnits):
 
         # It runs after FSDP's hook, which is prepended later, and before an fp32 module widens the weights.
         once = module.register_forward_pre_hook(watch_gathered, prepend=True)
-        # torch 2.11 refuses every ModuleList, even one with a forward, as weight norm's is.
-        with patch.dict(inspect.unwrap(fully_shard).__globals__, _validate_module=lambda *_: None):
+        with Patches({_VALIDATION: lambda _: lambda *_: None}):
             unit = self._units[name] = fully_shard(
                 module,
                 reshard_after_forward=self._reshards(name),
@@ -177,7 +176,7 @@ class FullySharded(ShardedInUnits):
     @contextmanager
     def updating(self) -> Iterator[None]:
         try:
-            with _OnLocalShards():
+            with seeing_calls(_on_local_shards):
                 yield
         except (RuntimeError, AssertionError) as error:
             if not re.search("DTensor|placement|sharding", str(error), re.IGNORECASE):
@@ -218,26 +217,24 @@ class _Alias(torch.autograd.Function):
         return gradient
 
 
-class _OnLocalShards(TorchFunctionMode):
+def _on_local_shards(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an optimizer's elementwise list ops on the local shards.
 
     DTensor refuses a list that also holds a plain scalar parameter, and spends seconds on each list's layout.
     """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not name.startswith(("_foreach_", "_fused_")) or name in _NOT_ELEMENTWISE:
-            return func(*args, **kwargs)
-        lists = [value for value in args if isinstance(value, list | tuple) and value]
-        if not all(map(_laid_out_alike, zip(*lists, strict=False))):
-            return func(*args, **kwargs)
-        results = func(*map_tensors(local, args), **kwargs)
-        if name.endswith("_"):
-            return args[0]
-        return [
-            DTensor(result, like._spec, requires_grad=False) if isinstance(like, DTensor) else result
-            for result, like in zip(results, args[0], strict=True)
-        ]
+    name = getattr(func, "__name__", "")
+    if not name.startswith(("_foreach_", "_fused_")) or name in _NOT_ELEMENTWISE:
+        return func(*args, **kwargs)
+    lists = [value for value in args if isinstance(value, list | tuple) and value]
+    if not all(map(_laid_out_alike, zip(*lists, strict=False))):
+        return func(*args, **kwargs)
+    results = func(*map_tensors(local, args), **kwargs)
+    if name.endswith("_"):
+        return args[0]
+    return [
+        DTensor(result, like._spec, requires_grad=False) if isinstance(like, DTensor) else result
+        for result, like in zip(results, args[0], strict=True)
+    ]
 
 
 def _laid_out_alike(values: tuple[Any, ...]) -> bool:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..runtime.module_state import hookable
 from ..runtime.subject import Recomputation
 from ..runtime.tensors import floats_in, relative_error, sample
+from ..tap.ops import unseen_ops
 
 Outputs = list[tuple[nn.Module, Tensor]]
 
-# The check's own ops must not reach the memory counter, nor selective checkpointing, which expects both runs
-# of a block to have the same ones.
-_unseen = _disable_current_modes
-
 
 class RecomputationCheck(Recomputation):
-    """Does nothing unless `active`. Finds the innermost module whose output changed."""
+    """Does nothing unless `active`. Finds the innermost module whose output changed.
+
+    Its own ops must not reach the memory counter, nor selective checkpointing, which expects both runs of a
+    block to have the same ones.
+    """
 
     def __init__(self, names: dict[nn.Module, str], tolerance: float, look_inside: bool) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class RecomputationCheck(Recomputation):
 
     def saw(self, module: nn.Module, output: Any, outputs: Outputs) -> Any:
         if self.active:
-            with _unseen():
+            with unseen_ops():
                 outputs += [(module, sample(tensor)) for tensor in floats_in(output)]
         return output
 
@@ -52,7 +52,7 @@ class RecomputationCheck(Recomputation):
         repeated: dict[nn.Module, deque[Tensor]] = defaultdict(deque)
         for module, values in second:
             repeated[module].append(values)
-        with _unseen():
+        with unseen_ops():
             for module, expected in first:
                 # It may have run only to fill a cache. If that matters, the block's output shows it.
                 if not repeated[module]:
@@ -66,7 +66,7 @@ class RecomputationCheck(Recomputation):
     def note_updated(self, block: nn.Module, earlier: list[tuple[dict[str, Any], str, Tensor]]) -> None:
         if not self.active:
             return
-        with _unseen():
+        with unseen_ops():
             changed = {
                 id(table)
                 for table, name, value in earlier

@@ -1,13 +1,13 @@
 """Builds a model without its weights: for planning, and for the ranks that only receive shards."""
 
 from collections.abc import Callable
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...recipes.loader import Recipe
+from ..tap.patches import Patches
 
 
 def build_skeleton(recipe: Recipe) -> nn.Module:
@@ -23,7 +23,7 @@ def build_skeleton(recipe: Recipe) -> nn.Module:
             parameter = seen.setdefault(parameter, empty)
         register(module, name, parameter)
 
-    with patch.object(nn.Module, "register_parameter", register_empty):
+    with Patches({"torch.nn.Module.register_parameter": lambda _: register_empty}):
         model = recipe.build()
     replace_parameters(model, lambda parameter: torch.empty_like(parameter, device="meta"))
     return model

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import TorchFunctionMode
 
 from ...errors import CannotRun
 from ..runtime.tensors import local, map_tensors, tensors_in
+from ..tap.ops import seeing_calls
 from .parallel import Pass, Unsharded
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class ShardedInUnits(Unsharded):
     def call(self, function: Callable[[], T]) -> T:
         self._training = torch.is_grad_enabled()
         # The watch slows every op, so after the first pass it stays only where it was needed.
-        with self._watch if self._watching or not self._training else nullcontext():
+        with seeing_calls(self._watch.see) if self._watching or not self._training else nullcontext():
             result = self.root(function)
         self._meet(_END)
         if self._training:
@@ -123,16 +123,15 @@ class ShardedInUnits(Unsharded):
             self._all_gathered = True
 
 
-class _WeightWatch(TorchFunctionMode):
+class _WeightWatch:
     """Sees a weight that is read outside its unit, or written to."""
 
     def __init__(self, units: ShardedInUnits) -> None:
-        super().__init__()
         self._units = units
         self.needed = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        units, name, kwargs = self._units, getattr(func, "__name__", ""), kwargs or {}
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        units, name = self._units, getattr(func, "__name__", "")
         if torch.compiler.is_compiling() or name in _METADATA:
             return func(*args, **kwargs)
         written = self._weight_behind(args[0]) if args and _IN_PLACE.fullmatch(name) else None

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
+from ... import temporary
 from ...errors import InputError, MachineryError
 from .. import bundle
 from ..forking import SECRETS
@@ -95,7 +95,7 @@ def _started_ray(folder: Path, cards: list[str]) -> Iterator[None]:
     try:
         # Ray puts the current directory first on its workers' path, where a user's file could hide a module.
         with (
-            patch.dict(os.environ, user_site | visible, HOME=str(home)),
+            temporary.environment(**user_site, **visible, HOME=str(home)),
             chdir(home),
             without_unused_services(),
             keeping_signal_handlers(),
@@ -144,7 +144,7 @@ def joined_ray(address: str) -> Iterator[None]:
 
     # A job that has py_modules, as one from `orchestrate submit` does, cannot be given more.
     job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
+    with tempfile.TemporaryDirectory() as folder, temporary.environment():
         os.environ.pop("RAY_ADDRESS", None)  # it would take the place of "auto"
         try:
             # Ray puts the current directory on its workers' path, unless the job has a working directory.

@@ -1,11 +1,10 @@
 """Ray's client for its Jobs API, with the time limits that it lacks."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
+from ... import temporary
 from .connection import import_ray
 
 _REDIRECTS = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # Ray's client prefers either to its argument
@@ -27,5 +26,5 @@ def client_at(
 
     for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    with patch.dict(os.environ, dict.fromkeys(_REDIRECTS, url)):
+    with temporary.environment(**dict.fromkeys(_REDIRECTS, url)):
         return Client(url, headers=headers)

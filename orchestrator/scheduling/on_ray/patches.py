@@ -4,7 +4,8 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+
+from ... import temporary
 
 # Each is a Python process that takes a second or two to start, and a private Ray has no use for any:
 # the autoscaler, the forwarding of workers' logs, and the dashboard's head, which runs even when it is off.
@@ -19,13 +20,14 @@ def without_unused_services() -> Iterator[None]:
 
     with ExitStack() as patches:
         # As if the dashboard's libraries were missing. The node's agent then loads none, and opens no port.
-        missing = ImportError("not needed")
-        patches.enter_context(
-            patch.object(utils, "get_dashboard_dependency_error", lambda: missing, create=True)
-        )
+        if hasattr(utils, "get_dashboard_dependency_error"):
+            missing = ImportError("not needed")
+            patches.enter_context(
+                temporary.attribute(utils, "get_dashboard_dependency_error", lambda: missing)
+            )
         for name in _UNUSED_SERVICES:
-            if hasattr(Node, name):
-                patches.enter_context(patch.object(Node, name, lambda *args, **kwargs: None))
+            if name in vars(Node):
+                patches.enter_context(temporary.attribute(Node, name, lambda *args, **kwargs: None))
         yield
 
 
@@ -49,7 +51,7 @@ def shut_down(kill_processes: Callable[[], None]) -> None:
     from ray._private.node import Node
 
     try:
-        with patch.object(Node, "kill_all_processes", lambda *args, **kwargs: kill_processes()):
+        with temporary.attribute(Node, "kill_all_processes", lambda *args, **kwargs: kill_processes()):
             ray.shutdown()
     except Exception:  # the results are in, and nothing here may cost them
         logging.getLogger(__name__).debug("Ray did not shut down cleanly", exc_info=True)

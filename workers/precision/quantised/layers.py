@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from ...tap.ops import seeing_calls
 from . import products
 from .choice import choose, sizes_of
 
@@ -67,7 +68,7 @@ class _Forward:
         layer: Any = self.layer
         if type(layer).forward is nn.Linear.forward and not self.replaced and len(args) == 1:
             return self.linear(args[0], layer.weight, layer.bias)
-        with _Swap(self, args[0] if args else None):
+        with seeing_calls(partial(self._swap, args[0] if args else None)):
             if self.replaced:
                 return self.replaced(*args, **kwargs)
             return type(layer).forward(layer, *args, **kwargs)
@@ -79,28 +80,20 @@ class _Forward:
         shaped = given if isinstance(given, Tensor) and given.numel() == inputs.numel() else inputs
         return products.linear(inputs, weight, bias, self.mode, self.name, shaped.shape[:-1])
 
-
-class _Swap(TorchFunctionMode):
-    """Finds the product with the layer's weight, or with something made from it, such as a masked copy."""
-
-    def __init__(self, forward: _Forward, given: Any) -> None:
-        super().__init__()
-        self.forward, self.given = forward, given
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, swapped = kwargs or {}, self.forward.linear
+    def _swap(self, given: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Finds the product with the layer's weight, or with something made from it, as a masked copy is."""
         if func is F.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if self._is_weight(named["weight"], transposed=False):
-                return swapped(named["input"], named["weight"], named.get("bias"), self.given)
+                return self.linear(named["input"], named["weight"], named.get("bias"), given)
         elif func is torch.addmm and not kwargs and self._is_weight(args[-1], transposed=True):
-            return swapped(args[1], args[2].t(), args[0], self.given)
+            return self.linear(args[1], args[2].t(), args[0], given)
         elif func in _MATMULS and not kwargs and self._is_weight(args[1], transposed=True):
-            return swapped(args[0], args[1].t(), None, self.given)
+            return self.linear(args[0], args[1].t(), None, given)
         return func(*args, **kwargs)
 
     def _is_weight(self, tensor: Tensor, transposed: bool) -> bool:
-        layer = self.forward.layer
+        layer = self.layer
         inputs, outputs = sizes_of(layer)
         is_anothers = isinstance(tensor, nn.Parameter) and tensor is not layer._parameters.get("weight")
         return not is_anothers and tensor.shape == ((inputs, outputs) if transposed else (outputs, inputs))
