@@ -23,12 +23,7 @@ from torch import nn
 
 from orchestrator.recipes.catalog import BUILT_IN
 from orchestrator.workers.jobs.dispatch import run_job
-from orchestrator.workers.schema.messages import (
-    Job,
-    PredictRequest,
-    Request,
-    TrainRequest,
-)
+from orchestrator.workers.schema.messages import Job, PlanRequest, Prediction, Reply
 from orchestrator.workers.schema.spec import Spec, Train, Wrap
 
 WRAPS = {
@@ -58,7 +53,13 @@ def loss(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten())
 
 
-def peak(recipe: str, wrap: str, request: Request, model: dict[str, Any], train: Train) -> int:
+def predict(spec: Spec) -> Prediction | Reply:
+    events: list[Any] = []
+    reply = run_job(Job(spec, PlanRequest([spec])), events.append)
+    return events[0].prediction if events else reply
+
+
+def peak(recipe: str, wrap: str, model: dict[str, Any], train: Train, planned: bool = False) -> int:
     size = 1 if WRAPS[wrap].shard == "none" else 2
     spec = Spec(recipe, wrap=WRAPS[wrap], world_size=size, model=model, train=train)
     context = multiprocessing.get_context("forkserver")
@@ -66,8 +67,8 @@ def peak(recipe: str, wrap: str, request: Request, model: dict[str, Any], train:
         ["__main__", "torch._dynamo", *(f"orchestrator.recipes.{r}" for r in BUILT_IN)]
     )
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        jobs = [Job(spec, request, rank=rank, rendezvous=f"{folder}/store") for rank in range(size)]
-        result, *_ = pool.map(run_job, jobs[:1] if isinstance(request, PredictRequest) else jobs)
+        jobs = [Job(spec, rank=rank, rendezvous=f"{folder}/store") for rank in range(size)]
+        result, *_ = pool.map(predict, [spec]) if planned else pool.map(run_job, jobs)
     if result.memory is None:
         sys.exit(f"{recipe} under {wrap}: {result.reason}")
     return result.memory.peak_bytes
@@ -79,7 +80,7 @@ def savings() -> Iterator[Figure]:
         ("parameter-heavy", {"width": 256, "length": 8}, 2, ("fsdp", "ddp"), 0.7),
     ):
         model, train = model | {"layers": 8, "words": 100}, Train(steps=2, batch_size=rows)
-        saving, plain = (peak(__file__, wrap, TrainRequest(), model, train) for wrap in wraps)
+        saving, plain = (peak(__file__, wrap, model, train) for wrap in wraps)
         figures = f"{wraps[0]} {saving / 1e6:.1f} MB, {wraps[1]} {plain / 1e6:.1f} MB"
         yield (
             f"{label}: {figures}, {saving / plain:.0%} (target: under {target:.0%})",
@@ -90,10 +91,7 @@ def savings() -> Iterator[Figure]:
 def accuracy() -> Iterator[Figure]:
     train = Train(steps=STEPS)
     for recipe in BUILT_IN:
-        errors = {
-            w: peak(recipe, w, PredictRequest(), {}, train) / peak(recipe, w, TrainRequest(), {}, train) - 1
-            for w in WRAPS
-        }
+        errors = {w: peak(recipe, w, {}, train, planned=True) / peak(recipe, w, {}, train) - 1 for w in WRAPS}
         figures = ", ".join(f"{wrap} {error:+.1%}" for wrap, error in errors.items())
         yield f"{recipe}, planned against measured: {figures}", max(map(abs, errors.values())) < 0.05
 

@@ -24,6 +24,7 @@ ROWS = [
     ["workers.__main__", "workers.fork_server"],
     ["workers.jobs"],
     ["workers.attach"],
+    ["workers.cost"],
     ["workers.training", "workers.probes"],
     ["workers.wrapping", "workers.diagnosis"],
     ["workers.precision", "workers.emulation"],

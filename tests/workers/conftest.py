@@ -15,13 +15,7 @@ import yaml
 
 from orchestrator.recipes.catalog import BUILT_IN
 from orchestrator.workers.jobs.dispatch import run_job
-from orchestrator.workers.schema.messages import (
-    Job,
-    Prediction,
-    PredictRequest,
-    Stepped,
-    TrainRequest,
-)
+from orchestrator.workers.schema.messages import Job, Planned, PlanRequest, Stepped, TrainRequest
 from orchestrator.workers.schema.spec import Spec, Train, Wrap
 
 CASES = Path(__file__).parents[3] / "shared" / "cases"
@@ -59,7 +53,7 @@ def run_ranks(function, job):
     """Rank 0's result of `function(job)`, or that of a rank which ended early. None if a rank was killed."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    size = 1 if isinstance(job.request, PredictRequest) else job.spec.world_size
+    size = 1 if isinstance(job.request, PlanRequest) else job.spec.world_size
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         rendezvous = f"127.0.0.1:{probe.getsockname()[1]}" if size > 1 else None
@@ -103,10 +97,17 @@ def run_spec(spec, folder=None, killed_after=None):
     return run_ranks(partial(_run_job, killed_after), Job(spec, TrainRequest(folder and str(folder))))
 
 
+def _predict(job):
+    events = []
+    reply = run_job(job, events.append)
+    assert reply == Planned(), reply
+    [predicted] = events
+    return predicted.prediction
+
+
 def plan_spec(spec, usable_bytes=None):
-    reply = run_ranks(run_job, Job(spec, PredictRequest(usable_bytes)))
-    assert isinstance(reply, Prediction), reply
-    return reply
+    request = PlanRequest([spec], usable_bytes, finds_largest_batch=usable_bytes is not None)
+    return run_ranks(_predict, Job(spec, request))
 
 
 @pytest.fixture

@@ -10,20 +10,11 @@ import torch
 from ...errors import CannotRun, InputError
 from ..diagnosis import exceptions
 from ..schema.environment import LIBRARY_DEFAULTS
-from ..schema.messages import (
-    Event,
-    Failure,
-    InspectRequest,
-    Job,
-    PlanRequest,
-    PredictRequest,
-    Reply,
-    SearchRequest,
-)
+from ..schema.messages import Event, Failure, InspectRequest, Job, PlanRequest, Reply, SearchRequest
 from ..schema.records import Fault, Measurements
 from .activity import reporting_activity
 from .inspect import inspect_recipe
-from .predict import plan, predict
+from .predict import plan
 from .recipes import confine_a_scripts_job, record_scripts
 from .search import search_modules
 from .train import train
@@ -48,8 +39,6 @@ def run_job(job: Job, report: Callable[[Event], None] = lambda event: None) -> R
         record_scripts(job)
         if isinstance(request, InspectRequest):
             return inspect_recipe(job.spec, request, report)
-        if isinstance(request, PredictRequest):
-            return predict(job.spec, request)
         if isinstance(request, PlanRequest):
             return plan(request, report)
         if isinstance(request, SearchRequest):

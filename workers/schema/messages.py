@@ -27,13 +27,6 @@ class InspectRequest:
 
 
 @dataclass(frozen=True)
-class PredictRequest:
-    """Predict the trial's memory and count its work. The reply is a Prediction."""
-
-    usable_bytes: int | None = None  # also find the largest batch that fits in so many
-
-
-@dataclass(frozen=True)
 class PlanRequest:
     """Predict several set-ups in one process. Each is reported as Predicted, and the reply is Planned."""
 
@@ -53,7 +46,7 @@ class SearchRequest:
     collapsed: bool = False  # the loss scale had collapsed by then
 
 
-Request = TrainRequest | InspectRequest | PredictRequest | PlanRequest | SearchRequest
+Request = TrainRequest | InspectRequest | PlanRequest | SearchRequest
 
 
 @dataclass(frozen=True)
@@ -142,7 +135,7 @@ class Failure:
     lost: bool = False  # to the machinery and not to the job, so it is worth another try
 
 
-Reply = Measurements | Inspection | Prediction | Planned | Remedy | Failure
+Reply = Measurements | Inspection | Planned | Remedy | Failure
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(Request | Event | Reply)}
 

@@ -1,6 +1,6 @@
 """The batches that a plan traces: one rank's micro-batch, of the longest by each measure."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -10,7 +10,6 @@ from ...recipes.loader import Recipe
 from ..runtime import batch_rows, tensors
 from ..schema.spec import DEFAULT_STEPS, Spec
 from ..training import batches
-from .recipes import load_recipe
 
 _BATCHES_SEEN = 200
 _ENOUGH_ELEMENTS = 2**18  # batches that were all of one size for so long are taken to stay so
@@ -31,12 +30,12 @@ class PlannedBatch:
         )
 
 
-def planned_batches(recipe: Recipe, spec: Spec) -> list[PlannedBatch]:
+def planned_batches(recipe: Recipe, spec: Spec, load: Callable[[Spec], Recipe]) -> list[PlannedBatch]:
     """Where all rows are of one length, a few stand for a global batch, which may be huge."""
     rows = spec.train.batch_size
     if rows and rows > _FEW_ROWS and spec.recipe.startswith(catalog.HUB_PREFIX):
         few = replace(spec, world_size=1, train=replace(spec.train, batch_size=_FEW_ROWS, accumulate=1))
-        seen = list(_stream(load_recipe(few), few))
+        seen = list(_stream(load(few), few))
         if (
             len({tuple(tensors.sizes(batch)) for batch in seen}) == 1
             and batch_rows.rows(seen[0]) == _FEW_ROWS

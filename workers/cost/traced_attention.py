@@ -11,7 +11,7 @@ from torch import Tensor
 from ..emulation.registration import replace
 from ..runtime.storage import StorageCounter
 from ..runtime.tensors import HALF, dtype_name
-from .tape import Tape
+from .timeline import Timeline
 
 _UNFUSED = torch.ops.aten._scaled_dot_product_attention_math.default
 _WIDEST_FLASH_HEAD = 256
@@ -30,11 +30,11 @@ def is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
 
 
 def _count(products: int, query: Tensor, key: Tensor, value: Tensor, causal: bool, tensors: Any) -> None:
-    tape = StorageCounter.active
-    if isinstance(tape, Tape):
+    timeline = StorageCounter.active
+    if isinstance(timeline, Timeline):
         scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if causal else 1)
         flops = products * scores * (query.shape[-1] + value.shape[-1])
-        tape.tally.attention(*tape.place(), query.dtype, flops, tensors)
+        timeline.tally.attention(*timeline.place(), query.dtype, flops, tensors)
 
 
 class _Fused(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Takes a trainer's step on tensors that have no storage, and reads memory and work off the tape."""
+"""Takes a trainer's step on tensors that have no storage, and reads memory and work off the timeline."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from ..schema.records import Memory
 from ..schema.workload import Collective, Phase, Workload
 from ..schema.wrap_rules import reduced_in
 from ..training.core import Trainer
-from .tape import Life, Marks, Tape, levels
+from .timeline import Life, Marks, Timeline, levels
 from .weightless import Weightless
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedStep:
     """Of a step whose micro-batches are all like the traced one."""
 
     alone: Memory  # with one micro-batch
@@ -51,13 +51,15 @@ class Tracer(StepHooks):
         traced = size_in_bytes(list(trainer.updated.values()))
         self._ratio = self._whole_bytes(trainer.updated) / traced if traced else 1.0
 
-    def trace(self, batch: Any) -> Trace:
+    def trace(self, batch: Any) -> TracedStep:
         """Of a step in which LayerDrop drops nothing, whichever way it reads its draw."""
         traces = []
         for draw in (0.999, 0.001):
             self._weightless.draw = draw
             self._marks.blocks_run.clear()
-            self._tape: Tape = Tape(self._marks, self._stands_for, lambda: self._trainer.phase, self._ratio)
+            self._timeline: Timeline = Timeline(
+                self._marks, self._stands_for, lambda: self._trainer.phase, self._ratio
+            )
             self._forward_ends: list[tuple[int, int]] = []
             self._trainer.step(batch, self)
             traces.append(self._read)
@@ -67,27 +69,27 @@ class Tracer(StepHooks):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with self._tape.counting():
+        with self._timeline.counting():
             yield
         self._weightless.updating = True
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        self._tape.begun = True
-        start = self._tape.tick()
+        self._timeline.begun = True
+        start = self._timeline.tick()
         yield
-        self._forward_ends.append((start, self._tape.tick()))
+        self._forward_ends.append((start, self._timeline.tick()))
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        self._update_start = self._tape.tick()
-        with self._tape.counting():
+        self._update_start = self._timeline.tick()
+        with self._timeline.counting():
             yield
 
     def after_step(self) -> None:
         self._weightless.updating = False
         self._read = self._reading()
-        self._tape.stop()
+        self._timeline.stop()
 
     def _whole_bytes(self, tensors: dict[str, Any]) -> int:
         """In the whole model, of tensors by the name of their parameter."""
@@ -106,39 +108,39 @@ class Tracer(StepHooks):
                 found[name].append(target)
         return found
 
-    def _reading(self) -> Trace:
-        trainer, tape = self._trainer, self._tape
+    def _reading(self) -> TracedStep:
+        trainer, timeline = self._trainer, self._timeline
         parameters, state = trainer.parallel.parameters, self._optimizer_tensors()
         gradients = {name: p.grad for name, p in parameters.items()}
         of_masters = {name: t.grad for name, t in trainer.updated.items() if t is not parameters[name]}
         buckets = round(trainer.parallel.bucket_bytes() * self._ratio)
         weights, of_optimizer = self._whole_bytes(parameters), self._whole_bytes(state)
         of_gradients = self._whole_bytes(gradients) + self._whole_bytes(of_masters) + buckets
-        end = tape.clock
+        end = timeline.clock
         if trainer.spec.wrap.offload_params:  # these, and the update, are on the host
             weights, of_gradients, of_optimizer, end = 0, 0, 0, self._update_start
         resident = weights + of_optimizer + buckets + self._whole_bytes(dict(trainer.model.named_buffers()))
 
         # The first update makes the optimizer's state, which every later step carries from its start.
-        lasting = {id(tape.life_of(tensor)) for tensor in tensors_in(state)}
-        lives = [life for life in tape.lives if id(life) not in lasting]
+        lasting = {id(timeline.life_of(tensor)) for tensor in tensors_in(state)}
+        lives = [life for life in timeline.lives if id(life) not in lasting]
         held = self._held(lives)
         activations = round(max(held[stop] - held[start] for start, stop in self._forward_ends))
         alone = Memory(resident + round(max(held[:end])), weights, of_gradients, of_optimizer, activations)
 
         # Each new gradient is added to one that was there all along, and freed at once.
-        summed = {id(tape.life_of(tensor)) for tensor in tensors_in(gradients)}
-        earlier = sum(size for life in lives if id(life) in summed for *_, size in tape.spans(life))
+        summed = {id(timeline.life_of(tensor)) for tensor in tensors_in(gradients)}
+        earlier = sum(size for life in lives if id(life) in summed for *_, size in timeline.spans(life))
         passing = [replace(life, died=life.born + 1) if id(life) in summed else life for life in lives]
         peak = resident + round(earlier + max(self._held(passing)[:end]))
 
         last_in_a_block = max(
-            (i for i, v in enumerate(tape.visits) if v.block and v.phase == "forward"), default=-1
+            (i for i, v in enumerate(timeline.visits) if v.block and v.phase == "forward"), default=-1
         )
         logits = [life for life in lives if life.visit > last_in_a_block and self._is_like_logits(life)]
         of_weights = {tuple(sorted(parameter.shape)) for parameter in parameters.values()}
         growing = [life for life in lives if self._has_rows(life, of_weights) and id(life) not in summed]
-        return Trace(
+        return TracedStep(
             alone,
             replace(alone, peak_bytes=peak),
             resident + round(max(held[self._update_start : end], default=0)),
@@ -150,21 +152,21 @@ class Tracer(StepHooks):
     def _has_rows(self, life: Life, of_weights: set[tuple[int, ...]]) -> bool:
         """Not a copy of a weight, a wrapper's flat buffer, or a square mask that all rows share."""
         shape = life.shape
-        if len(shape) < 2 or self._tape.visits[life.visit].phase == "optimizer":
+        if len(shape) < 2 or self._timeline.visits[life.visit].phase == "optimizer":
             return False
         return shape[-1] != shape[-2] and tuple(sorted(shape)) not in of_weights
 
     def _held(self, lives: list[Life]) -> list[float]:
-        return levels([span for life in lives for span in self._tape.spans(life)], self._tape.clock)
+        return levels([span for life in lives for span in self._timeline.spans(life)], self._timeline.clock)
 
     def _is_like_logits(self, life: Life) -> bool:
-        shape, visit = self._tape.tally.output_shape, self._tape.visits[life.visit]
+        shape, visit = self._timeline.tally.output_shape, self._timeline.visits[life.visit]
         if shape is None or not life.shape or visit.block is not None or visit.phase == "optimizer":
             return False
         return life.shape[-1] == shape[-1] and torch.Size(life.shape).numel() == shape[0] * shape[1]
 
     def _workload(self, gradient_bytes: int) -> Workload:
-        spec, tally, parameters = self._trainer.spec, self._tape.tally, self._trainer.parallel.parameters
+        spec, tally, parameters = self._trainer.spec, self._timeline.tally, self._trainer.parallel.parameters
         forward, backward, update = map(tally.phase, ("forward", "backward", "optimizer"))
         if not spec.wrap.offload_activations:
             forward.copied_bytes = 0.0

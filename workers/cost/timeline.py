@@ -23,7 +23,7 @@ class Visit:
 
     phase: str
     block: nn.Module | None
-    start: int  # on the tape's clock
+    start: int  # on the timeline's clock
 
 
 @dataclass
@@ -60,8 +60,8 @@ class Marks:
         self.blocks_run.add(block)
         outer = self.block
         self._mark(block)
-        if isinstance(tape := StorageCounter.active, Tape):
-            tape.entered((args, kwargs))
+        if isinstance(timeline := StorageCounter.active, Timeline):
+            timeline.entered((args, kwargs))
         try:
             return call(*args, **kwargs)
         finally:
@@ -97,7 +97,7 @@ class Marks:
         return self._layer_of_node.get(node._sequence_nr(), "")
 
 
-class Tape(StorageCounter):
+class Timeline(StorageCounter):
     def __init__(
         self, marks: Marks, stands_for: dict[nn.Module, int], phase: Callable[[], str], update_ratio: float
     ) -> None:

@@ -1,0 +1,1 @@
+"""What a step would cost in memory and work, from a trace on tensors that have no storage."""
