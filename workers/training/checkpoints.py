@@ -17,7 +17,7 @@ from ..runtime.module_state import LocalState, read_state, write_state
 from ..runtime.tensors import local, map_tensors
 from ..schema import checkpoint_files
 from .core import Trainer
-from .history import History
+from .history import HistoryFile
 from .optimizers import step_count
 
 FORMAT = 2  # 1 held the measurements itself
@@ -37,7 +37,7 @@ class Checkpoints:
         require_writable(folder)
         self._trainer, self._folder = trainer, folder
         self._modules = trainer.modules
-        self._history = History(checkpoint_files.history_of(folder, trainer.ranks.rank))
+        self._history = HistoryFile(checkpoint_files.history_of(folder, trainer.ranks.rank))
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._asked = self._written = self._whole = 0

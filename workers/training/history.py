@@ -13,7 +13,7 @@ Mark = tuple[int, int]  # how many bytes of the file belong to a checkpoint, and
 _LENGTH = struct.Struct("<Q")
 
 
-class History:
+class HistoryFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.continue_from((0, 0), None)

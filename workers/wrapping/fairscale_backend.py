@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ...errors import CannotRun
 from ..runtime.tensors import map_tensors, tensors_in
 from . import fairscale_patches
-from .parallel import Pass, Unsharded
+from .parallel import ModelWithLoss, Unsharded
 from .units import ShardedInUnits
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class OptimizerSharded(Unsharded):
         }
         # With buckets, a parameter that LayerDrop left unused would get a zero gradient and so an update.
         self._ddp = ShardedDataParallel(
-            Pass(self.model),
+            ModelWithLoss(self.model),
             self._shards,
             broadcast_buffers=False,  # it would do so before the last micro-batch, not the first
             reduce_buffer_size=0,

@@ -20,7 +20,7 @@ from .repairs import Repairs
 T = TypeVar("T")
 
 
-class Pass(nn.Module):
+class ModelWithLoss(nn.Module):
     """What a wrapper wraps: the model with its loss, which may then call any module and read any weight."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -82,7 +82,9 @@ class DataParallel(Replicated):
 
     def spread(self) -> None:
         # LayerDrop leaves parameters unused.
-        self._ddp = nn.parallel.DistributedDataParallel(Pass(self.model), find_unused_parameters=True)
+        self._ddp = nn.parallel.DistributedDataParallel(
+            ModelWithLoss(self.model), find_unused_parameters=True
+        )
         if self.wrap.reduce_dtype:
             self._ddp.register_comm_hook(getattr(torch, self.wrap.reduce_dtype), _reduce_in)
         self._late = self.layout.nests_backward(self.wrap)

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ...errors import CannotRun
 from ..runtime.tensors import local, map_tensors, tensors_in
 from ..tap.ops import seeing_calls
-from .parallel import Pass, Unsharded
+from .parallel import ModelWithLoss, Unsharded
 
 T = TypeVar("T")
 _END = "the end of the pass"
@@ -33,7 +33,7 @@ class ShardedInUnits(Unsharded):
         self._all_gathered = False
         self._watch, self._watching = _WeightWatch(self), True
         self.shared = {self.parameters[name] for name in self.layout.shared}
-        root = Pass(self.model)
+        root = ModelWithLoss(self.model)
         # FSDP2 does not look inside another unit, so the root also holds the modules with shared weights.
         root.sharing = nn.ModuleList(
             module for module in self.model.modules() if self.shared.intersection(module.parameters(False))

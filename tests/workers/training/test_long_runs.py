@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from orchestrator.workers.training import assembly
-from orchestrator.workers.training.history import History
+from orchestrator.workers.training.history import HistoryFile
 
 SHAPES = runpy.run_path(str(Path(__file__).parents[1] / "shapes.py"))
 LONG = {"steps": 9, "checkpoint_every": 2, "validate_every": 4, "schedule": "cosine", "lr": 0.02}
@@ -56,7 +56,7 @@ def test_a_checkpoint_does_not_grow_with_the_run(make_spec, shape, run_on_ranks,
 
 
 def test_a_history_gives_back_each_state_and_stores_a_value_once(tmp_path):
-    history, losses = History(tmp_path / "history"), [float(step) for step in range(1000)]
+    history, losses = HistoryFile(tmp_path / "history"), [float(step) for step in range(1000)]
     states = [
         {"losses": [math.nan, *losses], "layers": [1, 2], "gone": 1},
         {"losses": [float("nan"), *losses, 0.5], "layers": [2], "new": {"steps": [3]}},
@@ -64,7 +64,7 @@ def test_a_history_gives_back_each_state_and_stores_a_value_once(tmp_path):
     marks = [history.add(state) for state in states]
     assert repr([history.read(mark) for mark in marks]) == repr(states)
     assert marks[1][0] < 1.25 * marks[0][0]
-    History(tmp_path / "history").add({"of": "another run"})
+    HistoryFile(tmp_path / "history").add({"of": "another run"})
     with pytest.raises(ValueError, match="does not belong"):
         history.read(marks[0])
 
