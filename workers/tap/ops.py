@@ -51,7 +51,7 @@ class _Ops(TorchDispatchMode):
 
 
 class _OpsHiddenFromTheCompiler(_Ops):
-    __torch_dispatch__ = torch._disable_dynamo(_Ops.__torch_dispatch__, recursive=True)
+    __torch_dispatch__ = torch._disable_dynamo(vars(_Ops)["__torch_dispatch__"], recursive=True)
 
 
 def seeing_calls(handler: Handler) -> AbstractContextManager[Any]:
