@@ -76,10 +76,7 @@ def _source_digest(recipe: str, directory: str) -> str:
 def _recipe_digest(recipe: str, directory: str) -> str:
     if catalog.is_ours(recipe):
         return with_library(_code_digest("recipes"), installed_version("transformers"))
-    uses_transformers = any(
-        name.startswith("transformers") for name in sources_of(recipe, directory).libraries
-    )
-    library = installed_version("transformers") if uses_transformers else ""
+    library = installed_version("transformers") if sources_of(recipe, directory).uses_transformers else ""
     return with_library(_source_digest(recipe, directory), library)
 
 

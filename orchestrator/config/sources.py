@@ -24,6 +24,10 @@ class Sources:
     sets_environment: bool = False
     imports_by_name: bool = False  # so that any module beside it may be needed
 
+    @property
+    def uses_transformers(self) -> bool:
+        return any(name.startswith("transformers") for name in self.libraries)
+
 
 @cache
 def sources_of(recipe: str, directory: str) -> Sources:

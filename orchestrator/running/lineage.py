@@ -5,16 +5,14 @@ transformers. The sweep folder lists the ids that each lineage has had.
 """
 
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
-from ..config.identity import Namer, with_library
+from ..config.identity import Namer, installed_version, with_library
+from ..config.sources import sources_of
 from ..definitions import Sweep, Trial
 from ..recipes import catalog
-from ..store import Store
-
-# What release 0.1.0 could run with. It stored a recipe's digest only mixed with this version.
-_FIRST_TRANSFORMERS = ["", *(f"5.{minor}.{patch}" for minor, patch in product(range(17, 100), range(10)))]
+from ..store import INDEX, Store
+from .console import say
 
 
 class Lineages:
@@ -50,7 +48,23 @@ def note_unlisted(earlier: Sweep, sweep: Sweep, store: Store) -> None:
             continue
         stored = earlier.digests.get(recipe, "").partition("+")[0]
         for name, source in sweep.sources.items():
-            same_name = Path(name).name == Path(recipe).name
-            if same_name and any(with_library(source, version) == stored for version in _FIRST_TRANSFORMERS):
+            if Path(name).name == Path(recipe).name and _is_unedited(name, stored, sweep, store):
                 sources[recipe] = source
     Lineages(replace(earlier, sources=sources), store).note(earlier.trials)
+
+
+def _is_unedited(recipe: str, stored: str, sweep: Sweep, store: Store) -> bool:
+    """That release stored a recipe's digest only mixed with the version of transformers, if it used that."""
+    if stored in (with_library(sweep.sources[recipe], v) for v in ("", installed_version("transformers"))):
+        return True
+    code = sources_of(recipe, sweep.directory)
+    if not code.uses_transformers:
+        return False
+    last_run = (store.folder / INDEX).stat().st_mtime
+    untouched = all(file.exists() and file.stat().st_mtime <= last_run for file in code.files)
+    doubt = f"Either {Path(recipe).name} or transformers has changed since its checkpoints were written."
+    if untouched:
+        say(f"{doubt} Its files are older than that run, so it continues from them.")
+    else:
+        say(f"{doubt} Its files are newer than that run, so it starts afresh. The checkpoints are kept.")
+    return untouched

@@ -1,6 +1,7 @@
 """What a resumed folder keeps, measures again, and continues from."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from orchestrator.config import identity
 from orchestrator.config.loading import load_check
 from orchestrator.config.sources import sources_of
 from orchestrator.definitions import Machine
+from orchestrator.running import lineage
 from orchestrator.running.lineage import Lineages, note_unlisted
 from orchestrator.store import Store
 
@@ -20,12 +22,17 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("model.py").write_text("import transformers\n")
     Path("rows.txt").write_text("one\n")
+    Path("out").mkdir()
+    Path("out/sweep.json").touch()
+    os.utime("model.py", (1000, 1000))
+    os.utime("out/sweep.json", (2000, 2000))
     return Store(tmp_path / "out")
 
 
 def named_beside(monkeypatch, libraries, recipe, *overrides):
     """The sweep of one trial, as it is named beside these versions of torch and transformers."""
     monkeypatch.setattr(identity, "installed_version", lambda package: libraries)
+    monkeypatch.setattr(lineage, "installed_version", lambda package: libraries)
     sources_of.cache_clear()
     words = ["precision=fp32", "data.path=rows.txt", "train.checkpoint_every=2", *overrides]
     return identity.identified(
@@ -58,6 +65,30 @@ def test_the_users_own_edits_start_afresh(project, monkeypatch, edit):
     after = named_beside(monkeypatch, "5.30.0", "model.py", *([edit] if "=" in edit else []))
     note_unlisted(replace(before, sources={}), after, project)
     assert former_ids(after, project) == []
+
+
+@pytest.mark.parametrize(
+    ("version", "text", "said"),
+    [
+        ("5.18.1", "import transformers\n", ""),
+        ("5.30.0", None, "continues from them"),
+        ("5.18.1", "import transformers  # edited\n", "starts afresh"),
+    ],
+)
+def test_a_guess_about_the_first_releases_checkpoints_is_stated(
+    project, monkeypatch, capsys, version, text, said
+):
+    before = named_beside(monkeypatch, "5.18.1", "model.py")
+    if text:
+        Path("model.py").write_text(text)
+    after = named_beside(monkeypatch, version, "model.py")
+    monkeypatch.setattr(lineage, "say", print)
+    note_unlisted(replace(before, sources={}), after, project)
+    printed = capsys.readouterr().out
+    assert said in printed and bool(said) == bool(printed)
+    assert (before.trials[0].id in [after.trials[0].id, *former_ids(after, project)]) == (
+        "afresh" not in said
+    )
 
 
 def test_the_measuring_version_changes_with_the_workers_code(tmp_path, monkeypatch):
