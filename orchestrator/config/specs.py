@@ -30,19 +30,9 @@ def trial_at(
     """Also returns the keys that have no effect on this trial. `located` holds the absolute paths."""
     given = preset | {key: value for key, value in point.items() if value is not None}
     wrap, world_size, idle = wrap_rules.resolve(section(given, "wrap"), given.get("world_size"))
-    mode = MODES[point["precision"]]
-    if not mode.scale_loss:
-        idle |= set(SCALER_KEYS)
-    if mode.compute == "float32":
-        idle |= set(FP32_KEYS)
-    if not mode.quantised:
-        idle.add("bf16_modules")
-    if point["precision"] == "fp32":
-        idle.add("frozen_dtype")
+    idle |= _idle_in(point["precision"])
     used = {key: value for key, value in (point | located).items() if key not in idle and value is not None}
-    pretrained = used["recipe"].startswith(catalog.HUB_PREFIX) or "model.pretrained" in used
-    fine_tunes = pretrained and used.get("model.weights") != "random"
-    train: Point = ({"lr": _FINE_TUNING_LR} if fine_tunes else {}) | section(used, "train")
+    train = _train_keys(used)
     ours = _TRAIN_FIELDS - _left_to_the_recipe(used["recipe"], train)
     spec = Spec(
         recipe=used["recipe"],
@@ -67,6 +57,39 @@ def trial_at(
         if key not in (*_LABELS, *idle) and (value if key in PLAN_KEYS else key in shown)
     }
     return Trial(spec, point["recipe"], point["wrap"], settings), idle
+
+
+def in_effect(point: Point, preset: Point) -> Point:
+    """The value of each key that the trial has a use for: set, implied or by default. Refuses nothing."""
+    given = preset | {key: value for key, value in point.items() if value is not None}
+    wrap, world_size, idle = wrap_rules.implied(section(given, "wrap"), given.get("world_size"))
+    train = Train(**{key: value for key, value in _train_keys(given).items() if key in _TRAIN_FIELDS})
+    plain = Spec(point["recipe"])
+    values = {key: getattr(plain, key) for key in PLAN_KEYS}
+    values |= {f"train.{key}": value for key, value in vars(train).items()} | given
+    values |= {f"wrap.{key}": value for key, value in vars(wrap).items()}
+    values |= {"world_size": world_size, "train.steps": train.step_limit}
+    idle |= _idle_in(point["precision"])
+    return {key: value for key, value in values.items() if key not in idle and value is not None}
+
+
+def _idle_in(precision: str) -> set[str]:
+    mode, idle = MODES[precision], set[str]()
+    if not mode.scale_loss:
+        idle |= set(SCALER_KEYS)
+    if mode.compute == "float32":
+        idle |= set(FP32_KEYS)
+    if not mode.quantised:
+        idle.add("bf16_modules")
+    if precision == "fp32":
+        idle.add("frozen_dtype")
+    return idle
+
+
+def _train_keys(given: Point) -> Point:
+    pretrained = given["recipe"].startswith(catalog.HUB_PREFIX) or "model.pretrained" in given
+    fine_tunes = pretrained and given.get("model.weights") != "random"
+    return ({"lr": _FINE_TUNING_LR} if fine_tunes else {}) | section(given, "train")
 
 
 def _left_to_the_recipe(recipe: str, train: Point) -> set[str]:

@@ -13,6 +13,16 @@ _SHARDED_RANKS = 2
 
 def resolve(given: Mapping[str, Any], world_size: int | None) -> tuple[Wrap, int, set[str]]:
     """The wrap that the keys stand for by fairseq's rules, its ranks, and the keys that it has no use for."""
+    if given.get("shard") == "oss" and given.get("backend") == "torch":
+        raise InputError("wrap.shard=oss is fairscale's, so it needs wrap.backend=fairscale.")
+    wrap, world_size, idle = implied(given, world_size)
+    if problem := _uneven_shards(wrap, world_size):
+        raise InputError(problem)
+    return wrap, world_size, idle
+
+
+def implied(given: Mapping[str, Any], world_size: int | None) -> tuple[Wrap, int, set[str]]:
+    """As `resolve`, but it refuses nothing."""
     wrap = Wrap(**given)
     world_size = world_size or (1 if wrap.shard == "none" else _SHARDED_RANKS)
     if wrap.offload_activations:
@@ -20,15 +30,11 @@ def resolve(given: Mapping[str, Any], world_size: int | None) -> tuple[Wrap, int
     if wrap.shard == "none" and world_size > 1:  # several ranks, but nobody asked for sharding
         wrap = replace(wrap, shard="ddp")
     if wrap.shard == "oss":
-        if given.get("backend") == "torch":
-            raise InputError("wrap.shard=oss is fairscale's, so it needs wrap.backend=fairscale.")
         wrap = replace(wrap, backend="fairscale")
     if "min_params" in given and "policy" not in given:
         wrap = replace(wrap, policy="size")
     idle = _lacking(wrap)
     wrap = replace(wrap, **{key: getattr(Wrap(), key) for key in idle})
-    if problem := _uneven_shards(wrap, world_size):
-        raise InputError(problem)
     return wrap, world_size, {f"wrap.{key}" for key in idle}
 
 

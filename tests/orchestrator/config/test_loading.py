@@ -67,6 +67,32 @@ def test_lists_commas_and_ranges_are_axes(load):
     )
 
 
+@pytest.mark.parametrize(
+    ("axes", "rule", "left"),
+    [
+        ("", "world_size: 2", ["none", "offload"]),
+        ("", "world_size: 1", ["fsdp"]),
+        ("", "wrap.shard: fsdp", ["none", "offload"]),
+        ("", "wrap.checkpoint: 1", ["none", "fsdp"]),
+        ("", "wrap.policy: block", ["none", "offload"]),
+        ("", "wrap: fsdp, train.accumulate: 1, train.steps: 60, train.lr: 0.001", ["none", "offload"]),
+        ("world_size: [2],", "wrap.shard: ddp", ["fsdp"]),
+        ("world_size: [2],", "wrap: none, world_size: 2", ["offload", "fsdp"]),
+        ("wrap.shard_size: [4],", "world_size: 2, wrap.shard_size: 4", ["none", "offload"]),
+        ("train.batch_size: [3],", "world_size: 2", ["none", "offload"]),
+    ],
+)
+def test_exclude_sees_defaults_and_what_a_preset_implies(load, axes, rule, left):
+    trials = load(f"sweep: {{recipe: [clip], wrap: [none, offload, fsdp], {axes} exclude: [{{{rule}}}]}}")
+    assert [trial.wrap for trial in trials] == left
+
+
+@pytest.mark.parametrize("key", ["train.batch_size", "model.width"])
+def test_exclude_refuses_a_key_whose_default_only_the_recipe_knows(load, key):
+    with pytest.raises(InputError, match=f"{key} is not set"):
+        load(f"sweep: {{recipe: [clip], exclude: [{{{key}: 8}}]}}")
+
+
 def test_exclude_include_and_zip_shape_the_grid(load):
     trials = load(
         """
