@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import InputError, suggestion
 from . import catalog
@@ -35,6 +36,7 @@ class Recipe:
             raise InputError(f"{name}: a recipe must define {' and '.join(missing)}. See `orchestrate init`.")
         self._parameters: dict[str, Any] = {}
         self.built_narrow: dict[str, torch.dtype] = {}  # the trainable weights that build() gave in 16 bits
+        self.unused_scheduler = ""  # what scheduler() did, where it made no schedule of an optimizer
         self.losses = 1  # or one for each optimizer, once `optimizers` has found several with their own
 
     @contextmanager
@@ -51,9 +53,12 @@ class Recipe:
         return callable(getattr(self._source, function, None))
 
     def takes(self, function: str, argument: str) -> bool:
-        if function not in self._parameters and self.defines(function):
+        return self.defines(function) and argument in self._parameters_of(function)
+
+    def _parameters_of(self, function: str) -> Mapping[str, inspect.Parameter]:
+        if function not in self._parameters:
             self._parameters[function] = inspect.signature(getattr(self._source, function)).parameters
-        return argument in self._parameters.get(function, ())
+        return self._parameters[function]
 
     def _call(self, function: str, *arguments: Any, **offered: Any) -> Any:
         """Passes `config` and the offered arguments by name, wherever the function lists them."""
@@ -143,22 +148,33 @@ class Recipe:
 
     @property
     def has_scheduler(self) -> bool:
-        """A recipe may have another use for the name, as for a diffusion model's noise."""
-        return any(self.takes("scheduler", name) for name in ("optimizer", "optim", "opt"))
+        """Whether there is a scheduler() that could be handed an optimizer."""
+        return self.defines("scheduler") and bool(self._parameters_of("scheduler").keys() - {"config"})
 
     def schedulers(self, optimizers: list[Optimizer]) -> list[Any]:
+        """A recipe may have another use for the name, as for a diffusion model's noise. Its result tells."""
         if not self.has_scheduler:
             return []
-        made = [self._call("scheduler", one, optimizer_idx=index) for index, one in enumerate(optimizers)]
+        is_declared = self.takes("scheduler", "optimizer")
+        try:
+            made = [self._call("scheduler", one, optimizer_idx=index) for index, one in enumerate(optimizers)]
+        except Exception as error:
+            if is_declared:
+                raise
+            self.unused_scheduler = f"raised {type(error).__name__}: {error}"
+            return []
         schedulers = [scheduler for scheduler in made if scheduler is not None]
         for scheduler in schedulers:
-            try:
-                inspect.signature(scheduler.step).bind()
-            except (AttributeError, TypeError):
+            if _steps_unaided(scheduler):
+                continue
+            gave = f"gave a {type(scheduler).__name__}, which has no step() without arguments"
+            if is_declared or isinstance(scheduler, LRScheduler):
                 raise InputError(
-                    f"{self.name}: scheduler() gave a {type(scheduler).__name__}, which has no step() "
-                    "without arguments. Return one that is stepped after each update, such as LambdaLR."
-                ) from None
+                    f"{self.name}: scheduler() {gave}. "
+                    "Return one that is stepped after each update, such as LambdaLR."
+                )
+            self.unused_scheduler = gave
+            return []
         return schedulers
 
     def validation(self) -> Iterable[Any] | None:
@@ -211,6 +227,14 @@ def needs_a_closure(optimizer: Optimizer) -> InputError:
         f"{type(optimizer).__name__} needs a closure, to compute the loss again within its step. A trial "
         "runs one forward and backward pass a step, which its probes replay. Use another optimizer()."
     )
+
+
+def _steps_unaided(scheduler: Any) -> bool:
+    try:
+        inspect.signature(scheduler.step).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def _leave_16_bit_default() -> None:

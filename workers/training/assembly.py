@@ -85,7 +85,12 @@ def set_up(spec: Spec, recipe: Recipe, ranks: Ranks, measured: Measurements) -> 
 def _departures(spec: Spec, recipe: Recipe, model: nn.Module) -> Iterator[str]:
     """Warnings where the trial is not what the user's own loop would run."""
     if recipe.has_scheduler and replaces_the_recipes(spec.train):
-        yield "The recipe's scheduler() is not used, as train.schedule or train.warmup_steps is set."
+        yield "scheduler() is not used for the rate, as train.schedule or train.warmup_steps is set."
+    if recipe.unused_scheduler:
+        yield (
+            "The recipe's scheduler() is taken to be no schedule of the learning rate, which stays constant. "
+            f"Given the optimizer, it {recipe.unused_scheduler:.200}"
+        )
     if MODES[spec.precision].autocast is None:
         return
     outcome = f"Your own loop would train 16-bit weights and moments, while {spec.precision} has fp32 ones."

@@ -74,3 +74,46 @@ def test_an_optimizer_that_needs_a_closure_is_refused_before_training(make_spec,
     measured = run_on_ranks(make_spec(shape("NeedsClosure")))
     assert (measured.bad_input, measured.losses) == (True, [])
     assert "LBFGS needs a closure" in measured.reason
+
+
+def trained_with(scheduler, tmp_path, make_spec):
+    (tmp_path / "scheduled.py").write_text(
+        "import torch\n"
+        "from torch.optim.lr_scheduler import *\n"
+        "def build(): return torch.nn.Linear(4, 1)\n"
+        "def batches(): return [torch.ones(8, 4)]\n"
+        "def loss(model, batch): return model(batch).square().mean()\n"
+        f"def scheduler{scheduler}\n"
+    )
+    return make_spec(tmp_path / "scheduled.py")
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "decay", "warning"),
+    [
+        ("(optimiser): return ExponentialLR(optimiser, 0.5)", 0.5, None),
+        ("(config, o, gamma=0.5): return ExponentialLR(o, gamma)", 0.5, None),
+        ("(): return torch.linspace(0, 1, 10)", 1, None),
+        ("(config): return torch.linspace(0, 1, 10)", 1, None),
+        ("(t): return 1 - t", 1, "it raised TypeError"),
+        ("(steps): return {'steps': steps}", 1, "it gave a dict"),
+        ("(o, total): return LinearLR(o, total_iters=total)", 1, "'total'"),
+    ],
+)
+def test_a_scheduler_is_known_by_what_it_returns(
+    scheduler, decay, warning, tmp_path, make_spec, run_on_ranks
+):
+    measured = run_on_ranks(trained_with(scheduler, tmp_path, make_spec))
+    assert measured.learning_rates == pytest.approx([1e-3 * decay**step for step in range(3)])
+    assert [warning in text for text in measured.warnings if "scheduler" in text] == (
+        [True] if warning else []
+    )
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "reason"),
+    [("(o): return ReduceLROnPlateau(o)", "no step()"), ("(optimizer): return 1 / 0", "ZeroDivisionError")],
+)
+def test_a_rate_schedule_that_cannot_run_is_an_error(scheduler, reason, tmp_path, make_spec, run_on_ranks):
+    measured = run_on_ranks(trained_with(scheduler, tmp_path, make_spec))
+    assert measured.status == "error" and reason in measured.reason
