@@ -38,8 +38,10 @@ class Corpus(Generic[E]):
         self, config: Config, read: Callable[[list[Path]], Source[E]], embedded: Callable[[], Source[E]]
     ) -> None:
         path, validation = options.text(config, "data.path"), options.text(config, "data.validation")
-        self._source = read(split_in(existing(path), TRAINING)) if path else embedded()
-        self._validation = read(_validation_split(existing(validation), path)) if validation else None
+        source = read(split_in(existing(path), TRAINING)) if path else embedded()
+        self._source = source.for_training() if source.for_training else source
+        other = read(_validation_split(existing(validation), path)) if validation else None
+        self._validation = other.for_validation() if other and other.for_validation else other
         self._validation_rows = options.count(config, "data.validation_rows", 1000)
         self._held_out_share = 0.0 if validation else options.share(config, "data.held_out", 0.1)
         if self._source.count is not None and self._source.count < SMALLEST_TO_SPLIT:

@@ -18,12 +18,19 @@ class Source(Generic[T]):
     in_order: Callable[[], Iterator[T]] | None = None  # only where the examples are held in memory
     origin: str = ""  # what else to say of the reading, such as where labels come from
     classes: tuple[str, ...] = ()  # those that the data set declares, in its own order
+    # Of a table, whose rows may say which split they are in. Other sources serve either use whole.
+    for_training: "Callable[[], Source[T]] | None" = None
+    for_validation: "Callable[[], Source[T]] | None" = None
 
     def map(self, convert: Callable[[T], U]) -> "Source[U]":
         def shuffled(random: Random) -> Iterator[U]:
             return map(convert, self.shuffled(random))
 
-        return Source(self.name, shuffled, self.count, self.headings, None, self.origin, self.classes)
+        def mapped(side: Callable[[], Source[T]] | None) -> Callable[[], Source[U]] | None:
+            return (lambda: side().map(convert)) if side else None
+
+        sides = mapped(self.for_training), mapped(self.for_validation)
+        return Source(self.name, shuffled, self.count, self.headings, None, self.origin, self.classes, *sides)
 
 
 def in_memory(name: str, items: Sequence[T], headings: Mapping[str, str] | None = None) -> Source[T]:

@@ -1,4 +1,4 @@
-"""What pyarrow reads for us: Parquet and Arrow tables a batch at a time, and zstd and lz4 files."""
+"""Reads Parquet and Arrow tables, a batch at a time."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from random import Random
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow
 from pyarrow import ipc, parquet
@@ -20,15 +20,12 @@ from . import columns as column_names
 from . import formats, lines, totals
 from .columns import SAMPLE_ROWS, Column
 from .rows import Row
+from .split_column import require
 
 SMALL_BYTES = 64_000_000
 BATCH_ROWS = 64
 PARTS_AT_ONCE = 8
 WINDOW_ROWS = 16_384
-
-
-def decompressed(path: Path, codec: str) -> BinaryIO:
-    return pyarrow.input_stream(str(path), compression=codec)
 
 
 class _Parquet:
@@ -121,11 +118,7 @@ def read_columnar(path: Path, columns: Sequence[Column], total_row: bool | None)
     classes = tuple(table.classes.get(headings.get("label", ""), {}).values())
     required = [column.role for column in columns if column.required]
 
-    def checked(row: Row) -> Row:
-        for role in required:
-            row.require(role)
-        return row
-
+    checked = partial(require, required)
     closing = totals.Totals(
         partial(table.in_order, headings), lambda row: row.cells, required, lambda row: row.place(), total_row
     )

@@ -139,9 +139,9 @@ def _opened(path: Path) -> Any:
             return bz2.open(path)
         case codec:
             extras.require("tables", f"Unpacking {path}")
-            from .arrow import decompressed
+            import pyarrow
 
-            return decompressed(path, codec)
+            return pyarrow.input_stream(str(path), compression=codec)
 
 
 def small_enough(lines: Iterator[Line]) -> list[Line] | None:

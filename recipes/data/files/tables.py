@@ -17,6 +17,7 @@ from . import formats, json_arrays, layouts, totals
 from .columns import SAMPLE_ROWS, Column, configured, plain
 from .lines import SMALL_CHARACTERS, SMALL_ROWS, Line, TextFile, small_enough
 from .rows import Row
+from .split_column import SPLIT, require, with_splits
 from .splits import name_of
 
 SCATTERED_WINDOW = 8192
@@ -29,6 +30,12 @@ def text_file(path: Path, config: Config) -> TextFile:
 
 def read_table(
     shards: Sequence[Path], columns: Sequence[Column], config: Config, hints: layouts.Hints | None = None
+) -> Source[Row]:
+    return with_splits(_read_shards(shards, (*columns, SPLIT), config, hints))
+
+
+def _read_shards(
+    shards: Sequence[Path], columns: Sequence[Column], config: Config, hints: layouts.Hints | None
 ) -> Source[Row]:
     """Shards give the same rows in the same order as one small file would."""
     wanted = configured(columns, config)
@@ -107,9 +114,7 @@ def _read_text(file: TextFile, columns: tuple[Column, ...], hints: layouts.Hints
             row = Row(layout.cells(line), file.path, partial(file.place, line))
         except layouts.BadRow as error:
             raise InputError(f"{file.place(line)}: {error}") from None
-        for role in required:
-            row.require(role)
-        return row
+        return require(required, row)
 
     needed = [layout.keys[role] for role in required]
     closing = totals.Totals(
