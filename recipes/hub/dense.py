@@ -1,5 +1,7 @@
 """The layers that a sentence-transformers checkpoint puts after its pooling."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -9,17 +11,18 @@ from torch.nn import functional
 
 from ...errors import InputError
 from ..modeling.pretrained import Pretrained
-from .pooling import saved_modules
+from .pooling import SAVED_NAMES, saved_modules
 
 # The recipe normalises last in any case.
 BUILT_IN = ("Transformer", "Pooling", "Normalize")
+_LIBRARY = "sentence_transformers.models"
 
 
 class Dense(nn.Module):
     def __init__(self, saved: dict[str, Any], activation: nn.Module, normalises_first: bool) -> None:
         super().__init__()
         self.linear = nn.Linear(saved["in_features"], saved["out_features"], saved.get("bias", True))
-        self.activation, self.normalises_first = activation, normalises_first
+        self.saved, self.activation, self.normalises_first = saved, activation, normalises_first
 
     def forward(self, pooled: Tensor) -> Tensor:
         if self.normalises_first:
@@ -55,6 +58,32 @@ def _dense(pretrained: Pretrained, folder: str, normalises_first: bool) -> Dense
         else:
             raise InputError(f"{pretrained.name} lists a Dense module, but has no weights in {folder}.")
     return layer
+
+
+def save_with_modules(model: Any, folder: str | Path, **options: Any) -> None:
+    """Stands for `save_pretrained`, which knows nothing of the pooling and the layers after it."""
+    own = {key: value for key, value in model.state_dict().items() if not key.startswith("after_pooling.")}
+    type(model).save_pretrained(model, folder, **{"state_dict": own} | options)
+    listed: list[dict[str, Any]] = []
+
+    def add(kind: str, config: dict[str, Any] | None = None) -> Path:
+        index = len(listed)
+        path = f"{index}_{kind}" if index else ""
+        listed.append({"idx": index, "name": str(index), "path": path, "type": f"{_LIBRARY}.{kind}"})
+        if config:
+            Path(folder, path).mkdir(exist_ok=True)
+            Path(folder, path, "config.json").write_text(json.dumps(config))
+        return Path(folder, path)
+
+    add("Transformer")
+    modes = {f"pooling_mode_{saved}": name == model.pooling for saved, name in SAVED_NAMES.items()}
+    add("Pooling", {"word_embedding_dimension": getattr(model.config, "hidden_size", None), **modes})
+    for layer in getattr(model, "after_pooling", ()):
+        if layer.normalises_first:
+            add("Normalize")
+        safetensors.torch.save_file(layer.state_dict(), add("Dense", layer.saved) / "model.safetensors")
+    add("Normalize")
+    Path(folder, "modules.json").write_text(json.dumps(listed))
 
 
 def _refusal(pretrained: Pretrained, what: str) -> InputError:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..modeling.notes import about_weights
 from ..modeling.pretrained import Pretrained
 from ..modeling.tokenizing import RANDOM_IDS, SentenceInputs
 from ..modeling.tokens import Metrics
-from .dense import saved_layers
+from .dense import save_with_modules, saved_layers
 from .pooling import POOLINGS, pooling_of
 
 BATCH_SIZE = 16
@@ -59,6 +60,7 @@ def build(config: Config) -> nn.Module:
     if layers := saved_layers(task.pretrained):
         model.after_pooling = layers
     model.pooling, model.similarity_scale = task.pooling, task.scale
+    model.save_pretrained = partial(save_with_modules, model)
     model.register_forward_hook(_embeddings_and_scale, with_kwargs=True)
     return lora.adapted(config, model)
 

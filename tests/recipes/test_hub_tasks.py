@@ -170,7 +170,7 @@ def test_an_embedding_models_loss_is_in_batch_contrastive(
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
 
 
-def test_the_dense_layers_of_an_embedding_model_are_loaded_and_trained(start, save, table):
+def test_the_dense_layers_of_an_embedding_model_are_loaded_trained_and_saved(start, save, table):
     folder, linear = save("BertModel"), torch.nn.Linear(16, 4)
     modules = [
         {"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in ("Pooling", "Dense")
@@ -194,6 +194,11 @@ def test_the_dense_layers_of_an_embedding_model_are_loaded_and_trained(start, sa
         )
         loss.backward()
         assert any(p.grad is not None for name, p in model.named_parameters() if "after_pooling" in name)
+    recipe, model, batch = start(f"hf:{folder}", **settings, model__pooling="max")
+    torch.nn.init.normal_(model.after_pooling[0].linear.weight)
+    model.save_pretrained(folder / "trained")
+    reloaded = start(f"hf:{folder / 'trained'}", **settings)[1]
+    assert recipe.loss(reloaded.eval(), batch) == recipe.loss(model.eval(), batch)
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.LSTM"}]))
     with pytest.raises(InputError, match="LSTM module"):
         start(f"hf:{folder}", **settings)
