@@ -12,8 +12,9 @@ from ..errors import InputError
 from ..recipes import catalog
 from . import files, grid, keys, paths, specs
 from .axes import COMMAND_LINE, Axes, Rule
-from .dotted import Point, flatten, section
+from .dotted import Point, section
 from .gpus import read_gpu
+from .presets import read_preset
 from .sources import sources_of
 
 CHECKED_MODES = ["fp32", "bf16-mixed", "fp16-mixed"]
@@ -69,7 +70,7 @@ def _sweep(name: str, axes: Axes, overrides: Sequence[str], folders: list[Path],
     sources_of.cache_clear()  # a process that runs several sweeps must see the edits between them
     if "recipe" not in merged(axes, overrides).values:
         raise InputError(f"{axes.source} names no recipe. Add sweep.recipe, or pass recipe=NAME.")
-    points = grid.points(axes)
+    points = grid.points(axes, folders)
     first, gpu = points[0], None
     if first.get("gpu"):
         with axes.blaming("gpu"):
@@ -98,7 +99,7 @@ def _trials(axes: Axes, points: list[Point], folders: list[Path], local: bool) -
         places = [Path.cwd()] if key in axes.overridden else [*folders, Path.cwd()]
         with axes.blaming(key):
             if key == "wrap":
-                return _preset(files.find_preset(value, [*folders, Path.cwd()]))
+                return read_preset(value, folders)
             if key == "recipe":
                 return paths.locate_recipe(value, places, local or not points[0].get("pip"))
             return paths.locate_input(key, value, places, local)
@@ -122,15 +123,3 @@ def _trials(axes: Axes, points: list[Point], folders: list[Path], local: bool) -
             with axes.blaming(key):
                 raise keys.unknown(key)
     return trials
-
-
-def _preset(path: Path) -> Point:
-    """Its keys may stand bare, as in ours, or under `wrap:`."""
-    preset = {}
-    for name, value in flatten(files.read_yaml(path, path.name)):
-        key = name if name == "world_size" or name.startswith("wrap.") else f"wrap.{name}"
-        try:
-            preset[key] = keys.check_of(key)(value)
-        except InputError as error:
-            raise InputError(f"{path.name}: {name}: {error}") from None
-    return preset

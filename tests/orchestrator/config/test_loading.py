@@ -93,6 +93,13 @@ def test_exclude_refuses_a_key_whose_default_only_the_recipe_knows(load, key):
         load(f"sweep: {{recipe: [clip], exclude: [{{{key}: 8}}]}}")
 
 
+def test_exclude_reads_a_preset_beside_the_config(load, tmp_path):
+    (tmp_path / "conf/wrap").mkdir(parents=True)
+    (tmp_path / "conf/wrap/four.yaml").write_text("{shard: fsdp, world_size: 4}")
+    text = "sweep: {recipe: [clip], wrap: [fsdp, four], exclude: [{world_size: 4}]}"
+    assert [trial.wrap for trial in load(text, name="conf/mine.yaml")] == ["fsdp"]
+
+
 def test_exclude_include_and_zip_shape_the_grid(load):
     trials = load(
         """
