@@ -31,9 +31,9 @@ from orchestrator.running.prediction import predict
 from orchestrator.scheduling.addresses import NO_RAY
 from orchestrator.scheduling.here import Here
 from orchestrator.workers.precision.policy import Policy
-from orchestrator.workers.probes.cadence import UPDATES_EVERY
 from orchestrator.workers.schema import modes
 from orchestrator.workers.schema.spec import Spec, Train, Wrap
+from orchestrator.workers.watch.schedules import UPDATES_EVERY
 
 Key = TypeVar("Key")
 

@@ -21,7 +21,6 @@ from orchestrator.recipes.catalog import BUILT_IN
 from orchestrator.workers.emulation import emulate_cuda
 from orchestrator.workers.jobs.dispatch import run_job
 from orchestrator.workers.jobs.train import TrialLoop
-from orchestrator.workers.probes.cadence import UPDATES_EVERY
 from orchestrator.workers.runtime import randomness
 from orchestrator.workers.runtime.ranks import Ranks
 from orchestrator.workers.schema.messages import Event, Job
@@ -30,6 +29,7 @@ from orchestrator.workers.schema.spec import Spec, Train
 from orchestrator.workers.training import assembly
 from orchestrator.workers.training.batches import BatchStream
 from orchestrator.workers.training.core import Trainer
+from orchestrator.workers.watch.schedules import UPDATES_EVERY
 
 EMULATION = {"tiny": (15, 1.5), "small": (7, 1.25)}  # steps timed, and the target
 PROBE_TARGET = 1.10

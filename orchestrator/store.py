@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from . import redaction
 from .definitions import Fix, Sweep, Trial
 from .errors import InputError
 from .workers.schema import serial
-from .workers.schema.records import Measurements
+from .workers.schema.records import Measurements, Watched
+from .workers.schema.vocabulary import Ended
 
 FORMAT = 1
 PLAN_FORMAT = 1
@@ -119,7 +121,35 @@ class Store:
         return None
 
     def _stored_sweep(self) -> Sweep:
-        return without_secrets(serial.parse(Sweep, self._read(self.folder / INDEX, verbatim=True)["sweep"]))
+        sweep = without_secrets(serial.parse(Sweep, self._read(self.folder / INDEX, verbatim=True)["sweep"]))
+        return self._with_every_process(sweep) if sweep.trials and sweep.trials[0].watched else sweep
+
+    def _with_every_process(self, sweep: Sweep) -> Sweep:
+        """A watched script's processes each store a trial of their own. Those with a fault come first."""
+        trials = {trial.id: trial for trial in sweep.trials}
+        for path in sorted(self.folder.glob("trials/*.json")):
+            with suppress(OSError, *_DAMAGED):
+                trials.setdefault(path.stem, replace(serial.parse(Trial, self._read(path)), watched=True))
+        runs = {trial_id: run for trial_id in trials if (run := self.measurements(trial_id))}
+        seen = [trial_id for trial_id, run in runs.items() if run.step_count or run.fault]
+        seen.sort(key=lambda trial_id: (runs[trial_id].fault is None, -runs[trial_id].step_count))
+        return replace(sweep, trials=[trials[trial_id] for trial_id in seen] or sweep.trials)
+
+    def _note_how_it_ended(self, watched: Watched) -> None:
+        if watched.ended:
+            watched.how = watched.how or Ended.FINISHED
+        else:
+            watched.how = Ended.RUNNING if self._is_in_use() else Ended.LOST
+
+    def _is_in_use(self) -> bool:
+        import fcntl
+
+        try:
+            with (self.folder / LOCK).open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:  # it is locked, or else its file system has no locks to tell by
+            return not isinstance(error, FileNotFoundError)
+        return False
 
     def save_sweep(self, sweep: Sweep) -> None:
         learn_secrets(sweep)
@@ -145,7 +175,9 @@ class Store:
             try:
                 stored = self._read(self.path(*key))
                 whole = stored["id"] == trial_id and "status" in stored["measured"]
-                self._cache[key] = serial.parse(Measurements, stored["measured"]) if whole else None
+                self._cache[key] = run = serial.parse(Measurements, stored["measured"]) if whole else None
+                if run and run.watched:
+                    self._note_how_it_ended(run.watched)
             except (OSError, *_DAMAGED):
                 self._cache[key] = None
         return self._cache[key]

@@ -206,9 +206,9 @@ class Recipe:
         """A script's own limit on the gradient norm."""
         return self._call("clip_norm") if self._script_defines("clip_norm") else None
 
-    def lr_factor(self, update: int) -> float:
-        """A script's own schedule."""
-        return self._call("lr_factor", update) if self._script_defines("lr_factor") else 1.0
+    def lr_factors(self, update: int) -> list[float] | None:
+        """A script's own schedule, for each group of its optimizer."""
+        return self._call("lr_factors", update) if self._script_defines("lr_factors") else None
 
     def script_run(self) -> str:
         return self._call("fingerprint") if self._script_defines("fingerprint") else ""

@@ -26,6 +26,7 @@ ROWS = [
     ["workers.attach"],
     ["workers.cost"],
     ["workers.training", "workers.probes"],
+    ["workers.watch"],
     ["workers.wrapping", "workers.diagnosis"],
     ["workers.precision", "workers.emulation"],
     ["workers.runtime", "workers.confinement", "recipes"],
@@ -36,7 +37,7 @@ ROWS = [
 ]
 DEPTH = {part: depth for depth, row in enumerate(ROWS) for part in row}
 TRAINER = {"workers.training", "workers.wrapping", "recipes"}
-WATCHER = {"workers.probes", "workers.diagnosis"}
+WATCHER = {"workers.probes", "workers.watch", "workers.diagnosis"}
 # The only part that may import each library.
 HOMES = {"ray": "scheduling.on_ray", "hydra": "config", "omegaconf": "config", "wandb": "tracking"}
 

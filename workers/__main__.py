@@ -17,6 +17,7 @@ from .schema import serial
 from .schema.messages import Job
 from .schema.records import Measurements
 from .schema.spec import Spec
+from .schema.vocabulary import Status
 
 
 def main(arguments: list[str]) -> int:
@@ -48,7 +49,7 @@ def main(arguments: list[str]) -> int:
         result = run_as_this_process(replace(job, recordings=scratch), Path(scratch), lambda event: None)
     if job.rank == 0:
         print(serial.dumps(redaction.hidden(result)))
-    return int(not isinstance(result, Measurements) or result.status == "error")
+    return int(not isinstance(result, Measurements) or result.status == Status.ERROR)
 
 
 if __name__ == "__main__":

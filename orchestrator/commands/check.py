@@ -5,6 +5,7 @@ from argparse import Namespace
 from ..config.loading import load_check
 from ..errors import FINISHED, NOT_STABLE
 from ..scheduling.addresses import NO_RAY, chosen_address, is_this_machine
+from ..workers.schema.vocabulary import Verdict
 from .dry_run import dry_run
 from .exit_codes import exit_code
 from .sweep import run_and_print, with_budget
@@ -18,4 +19,4 @@ def run(arguments: Namespace) -> int:
     results = run_and_print(sweep, arguments.out, address)
     # A twin that was only added for comparison cannot pass the gate for the modes that were asked for.
     asked = {result.verdict for result in results.finished if not result.trial.added}
-    return exit_code(results) or (FINISHED if asked - {"skipped"} == {"stable"} else NOT_STABLE)
+    return exit_code(results) or (FINISHED if asked - {Verdict.SKIPPED} == {Verdict.STABLE} else NOT_STABLE)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from ..errors import BAD_INPUT, FAILED, FINISHED, InputError, MachineryError
 from ..judging.results import Results
+from ..reports.saving import save_report
 from ..reports.table import as_table
 from ..reports.wording import command_line
 from ..running.console import say
-from ..running.sweeping import save_report
 from ..store import Store
 from ..submission import transcript
 from ..submission.jobs_api import RayJob

@@ -3,6 +3,7 @@
 from ..errors import BAD_INPUT, FAILED, FINISHED
 from ..judging.results import Result, Results
 from ..running.console import say
+from ..workers.schema.vocabulary import Verdict
 
 
 def exit_code(results: Results, among: list[Result] | None = None) -> int:
@@ -15,4 +16,8 @@ def exit_code(results: Results, among: list[Result] | None = None) -> int:
         say(reason)
     if refused:
         return BAD_INPUT
-    return FAILED if results.store.unsaved or any(result.verdict == "error" for result in among) else FINISHED
+    return (
+        FAILED
+        if results.store.unsaved or any(result.verdict == Verdict.ERROR for result in among)
+        else FINISHED
+    )

@@ -8,9 +8,10 @@ from ..errors import FINISHED, NOT_STABLE
 from ..fixing import remedies
 from ..judging.results import Result, Results
 from ..reports.stacks.code import as_code
-from ..reports.wording import command_line
+from ..reports.wording import command_line, skipped_checks
 from ..running.console import say
 from ..store import Store
+from ..workers.schema.vocabulary import Verdict
 
 
 def run(arguments: Namespace) -> int:
@@ -47,8 +48,10 @@ def _doubt(result: Result) -> str:
     """Why the set-up should not be relied on. Empty for a sound one."""
     if result.needs_fix and result.fix and result.fix.overrides:
         return "" if result.fix.verified else f"The fix of trial {result.trial.id} is not verified."
-    if result.verdict != "stable":
+    if result.verdict != Verdict.STABLE:
         return f"Trial {result.trial.id} is {result.verdict}, and has no fix."
     if result.outlook:
         return f"Trial {result.trial.id} is not expected to hold in a longer run, and has no fix."
+    if result.unseen:
+        return f"Trial {result.trial.id} skipped the check {' '.join(skipped_checks(result.unseen))}"
     return ""

@@ -8,12 +8,13 @@ from ..fixing.fixer import fix_trials
 from ..judging.results import Result, Results
 from ..reports import wording
 from ..reports.explanation import describe_fix
+from ..reports.saving import save_report
 from ..reports.table import paragraph
 from ..running.console import say
-from ..running.sweeping import save_report
 from ..running.training import is_stale
 from ..scheduling.addresses import NO_RAY, chosen_address
 from ..store import Store
+from ..workers.schema.vocabulary import Verdict
 from .exit_codes import exit_code
 
 
@@ -22,7 +23,9 @@ def run(arguments: Namespace) -> int:
     results = Results(store)
     chosen = [results.find(arguments.trial)] if arguments.trial else results.finished
     troubled = [
-        result for result in chosen if result.needs_fix or result.verdict not in ("stable", "skipped")
+        result
+        for result in chosen
+        if result.needs_fix or result.verdict not in (Verdict.STABLE, Verdict.SKIPPED)
     ]
     can_run = Path(results.sweep.directory).is_dir()  # else a fix that another version proved has to do
     failed = [

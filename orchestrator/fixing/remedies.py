@@ -15,11 +15,19 @@ from ..workers.schema.modes import MODES, twin_mode
 from ..workers.schema.quantisations import FORWARD, IN_BF16
 from ..workers.schema.records import BUFFER, INPUT, VALIDATION, Fault
 from ..workers.schema.spec import ROUNDING_OPTIMIZERS, Train
+from ..workers.schema.vocabulary import Kind, Phase, Status
 from ..workers.schema.wrap_rules import reduced_in
 
 Changes = dict[str, Any]  # by config key
 
-_IN_A_MODULE = ("overflow", "nonfinite", "dtype_mismatch", "unsupported_op", "underflow", "drift")
+_IN_A_MODULE = (
+    Kind.OVERFLOW,
+    Kind.NONFINITE,
+    Kind.DTYPE_MISMATCH,
+    Kind.UNSUPPORTED_OP,
+    Kind.UNDERFLOW,
+    Kind.DRIFT,
+)
 _FORESEEN = "outlook"  # stands for the op of a fault that has not happened yet
 _MOST_LISTED = 4
 _LARGER_EPS = (1e-6, 1e-4, 1e-3)
@@ -52,18 +60,18 @@ _PHRASES = {
     "train.optimizer": "use {}, which keeps the updates that rounding would lose",
 }
 BEYOND_PRECISION = {
-    "recompute_mismatch": "No change of precision helps, as the block computes something else when it is run "
-    "again. Make it draw from torch's global generator and keep no state, or leave it out of blocks().",
-    "shard_mismatch": "No change of precision helps, as the ranks compute different models. Make that module "
-    "act alike on every rank, or choose another wrap.",
-    "out_of_memory": "It needs less memory, not more precision. `orchestrate plan` shows what would fit.",
+    Kind.RECOMPUTE_MISMATCH: "No change of precision helps, as the block computes something else when it is "
+    "run again. Make it draw from torch's global generator and keep no state, or leave it out of blocks().",
+    Kind.SHARD_MISMATCH: "No change of precision helps, as the ranks compute different models. Make that "
+    "module act alike on every rank, or choose another wrap.",
+    Kind.OUT_OF_MEMORY: "It needs less memory, not more precision. `orchestrate plan` shows what would fit.",
 }
 
 
 def beyond_precision(result: Result) -> str | None:
     """Why no remedy is worth trying, if none is."""
     fault = trouble_of(result)
-    if fault and (fault.kind, fault.op) == ("diverged", _FORESEEN):
+    if fault and (fault.kind, fault.op) == (Kind.DIVERGED, _FORESEEN):
         return "The logits grow in any precision. Normalise queries and keys, or lower train.lr."
     return BEYOND_PRECISION.get(fault.kind) if fault else None
 
@@ -81,13 +89,13 @@ def changed(trial: Trial, changes: Changes, seed: int) -> Trial:
 
 def module_keys(fault: Fault | None) -> tuple[str, ...]:
     """The keys whose modules are worth searching for."""
-    if fault is None or fault.kind not in _IN_A_MODULE or fault.phase == "optimizer":
+    if fault is None or fault.kind not in _IN_A_MODULE or fault.phase == Phase.OPTIMIZER:
         return ()
     if fault.op in (*products.OPS.values(), products.EVERY_PRODUCT):  # fp32 is no cure for quantising
         return ()
     if fault.op in ("reduce", INPUT, VALIDATION, _FORESEEN):  # no replay of a step shows these
         return ()
-    return ("fp32_modules", "cast_modules") if fault.kind == "dtype_mismatch" else ("fp32_modules",)
+    return ("fp32_modules", "cast_modules") if fault.kind == Kind.DTYPE_MISMATCH else ("fp32_modules",)
 
 
 def trouble_of(result: Result) -> Fault | None:
@@ -162,7 +170,9 @@ def _shared(paths: list[list[str]]) -> list[str]:
 def never_settled(failed: Result) -> bool:
     """The scaler skipped every step, though a lower scale would have done."""
     measured = failed.measured
-    return failed.verdict == "inconclusive" and measured.status == "finished" and not any(measured.applied)
+    return (
+        failed.verdict == "inconclusive" and measured.status == Status.FINISHED and not any(measured.applied)
+    )
 
 
 def larger_eps(failed: Result) -> list[Changes]:
@@ -175,9 +185,9 @@ def settings_for(failed: Result) -> Iterator[Changes]:
     spec, measured, fault = failed.trial.spec, failed.measured, trouble_of(failed)
     mode = MODES[spec.precision]
     if fault and mode.weights != "float32" and not mode.master_weights:
-        if fault.phase == "optimizer" and mode.weights == "float16" and fault.op != _FORESEEN:
+        if fault.phase == Phase.OPTIMIZER and mode.weights == "float16" and fault.op != _FORESEEN:
             yield from larger_eps(failed)
-        loses_updates = fault.kind == "stalled" and fault.op != BUFFER
+        loses_updates = fault.kind == Kind.STALLED and fault.op != BUFFER
         if loses_updates and spec.train.optimizer not in ROUNDING_OPTIMIZERS:
             yield from ({"train.optimizer": name} for name in ROUNDING_OPTIMIZERS)
     if not mode.scale_loss:
@@ -185,9 +195,9 @@ def settings_for(failed: Result) -> Iterator[Changes]:
     if never_settled(failed):
         working = measured.working_loss_scale or measured.loss_scales[-1]
         yield {"train.loss_scale": working / 4}  # room for other batches
-    elif fault and fault.kind == "underflow" and fault.phase == "backward":
+    elif fault and fault.kind == Kind.UNDERFLOW and fault.phase == Phase.BACKWARD:
         yield from ({"train.loss_scale": scale} for scale in _HIGHER_SCALES if scale > spec.train.loss_scale)
-    elif measured.status == "finished" and any(measured.applied) and not all(measured.applied):
+    elif measured.status == Status.FINISHED and any(measured.applied) and not all(measured.applied):
         yield {"train.loss_scale": min(measured.loss_scales)}
 
 

@@ -13,6 +13,7 @@ from ..judging.verdicts import FAILURES
 from ..workers.schema import thresholds
 from ..workers.schema.messages import Failure, Remedy, SearchRequest
 from ..workers.schema.spec import Spec
+from ..workers.schema.vocabulary import Kind, Phase, Verdict
 from . import remedies
 from .remedies import Changes
 
@@ -70,7 +71,7 @@ class Search:
     def _reach_the_forecast(self, baseline: Result) -> Asking[None]:
         """Only an overflow that has happened can be replayed. So one that is near is trained up to."""
         outlook = baseline.outlook
-        if not (outlook and outlook.kind == "overflow" and outlook.step):
+        if not (outlook and outlook.kind == Kind.OVERFLOW and outlook.step):
             return
         steps = round(outlook.step * _PAST_THE_FORECAST)
         if steps <= _LONGEST_EXTENSION * baseline.measured.step_count:
@@ -113,7 +114,7 @@ class Search:
         spec, fault = failed.trial.spec, failed.judgement.fault
         assert fault
         was_skipped = fault.step < len(failed.measured.applied) and not failed.measured.applied[fault.step]
-        request = SearchRequest(fault.step, key, collapsed=fault.phase == "backward" and was_skipped)
+        request = SearchRequest(fault.step, key, collapsed=fault.phase == Phase.BACKWARD and was_skipped)
         # It trains up to the step under its own wrap, without which it may not fit.
         train = replace(spec.train, compile=False, validate_every=None)
         new_twin = twin_of(remedies.changed(failed.trial, {}, self._new_seed))
@@ -139,7 +140,7 @@ class Search:
         if isinstance(outcome, Cure):
             return outcome
         self.tried.append(remedies.in_words(changes, self._trial.spec.precision))
-        if outcome is not None and outcome.verdict == "error":
+        if outcome is not None and outcome.verdict == Verdict.ERROR:
             self.errors.append(outcome.judgement.reason)
         worth_going_on = outcome and (outcome.needs_fix or remedies.never_settled(outcome))
         if outcome and worth_going_on and (before is None or _moved_on(before, outcome)):
@@ -163,7 +164,7 @@ class Search:
             self._new_seed += 1
             if result.needs_fix or remedies.never_settled(result):
                 self._seen.append(result.trial.spec.seed)
-            if result.verdict != "inconclusive" or remedies.never_settled(result):
+            if result.verdict != Verdict.INCONCLUSIVE or remedies.never_settled(result):
                 return result
         return None
 
@@ -210,6 +211,6 @@ def _moved_on(before: Result, after: Result) -> bool:
 
     def step(result: Result) -> int:
         fault = result.judgement.fault
-        return fault.step if fault and fault.phase != "optimizer" else 0
+        return fault.step if fault and fault.phase != Phase.OPTIMIZER else 0
 
     return place(before) != place(after) or step(after) > step(before) or remedies.never_settled(after)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..definitions import Sweep, Trial
 from ..workers.schema import thresholds
+from ..workers.schema.vocabulary import Kind, Verdict
 from .cost import step_time
 from .cost.forecasts import gpu_seconds_a_row
 from .recommendations import candidates, variants_of
@@ -16,10 +17,10 @@ from .result import Result, set_up_of
 # A plan's peak is within 0.1% of a trial's on the built-in recipes, and tests hold it to 5% on odd ones.
 _MEMORY_MARGIN = 0.1
 _OF_NUMBERS = (
-    "overflow",
-    "nonfinite",
-    "dtype_mismatch",
-    "unsupported_op",
+    Kind.OVERFLOW,
+    Kind.NONFINITE,
+    Kind.DTYPE_MISMATCH,
+    Kind.UNSUPPORTED_OP,
 )  # faults that no way of recomputing prevents
 
 
@@ -73,7 +74,7 @@ def _ruled_out(seeds: list[Trial], results: dict[str, Result], ran: list[Result]
         for other in ran:
             fault = other.measured.fault
             at_once = fault and fault.step == 0 and fault.kind in _OF_NUMBERS
-            if at_once and other.verdict == "broken" and other.trial.spec == plain:
+            if at_once and other.verdict == Verdict.BROKEN and other.trial.spec == plain:
                 yield f"It broke at once without checkpointing ({other.trial.id}), which changes no number."
 
 

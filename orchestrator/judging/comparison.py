@@ -9,6 +9,7 @@ from typing import Any
 from ..definitions import Trial
 from ..errors import InputError
 from ..workers.schema import thresholds
+from ..workers.schema.vocabulary import Status, Verdict
 from . import curves
 from .results import Result, Results, set_up_of
 
@@ -77,9 +78,9 @@ def _changes(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Chan
         faults = old.judgement.fault, new.judgement.fault
         if len({(fault.kind, fault.module) for fault in faults}) > 1:
             yield Change("fault", *faults, "changed")
-    if not old.measured.status == new.measured.status == "finished":
+    if not old.measured.status == new.measured.status == Status.FINISHED:
         return  # the figures of a run that broke off say nothing more
-    if old.verdict == new.verdict == "stable" and bool(old.outlook) != bool(new.outlook):
+    if old.verdict == new.verdict == Verdict.STABLE and bool(old.outlook) != bool(new.outlook):
         yield Change("outlook", old.outlook, new.outlook, "worse" if new.outlook else "better")
     yield from _loss(old, new, old_seeds)
     was, now = old.metrics["headroom"], new.metrics["headroom"]
@@ -101,7 +102,7 @@ def _loss(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Change]
     differences = [b - a for a, b in zip(was, now, strict=True)][-thresholds.comparison_window(steps) :]
     if len(differences) > 1:  # large where an edit has changed the batches
         noises.append(stdev(differences) / math.sqrt(len(differences)))
-    finals = [curves.final_loss(r.measured.losses[:steps]) for r in old_seeds if r.verdict == "stable"]
+    finals = [curves.final_loss(r.measured.losses[:steps]) for r in old_seeds if r.verdict == Verdict.STABLE]
     if len(finals) > 1:
         noises.append(stdev(finals))
     if abs(gap.value) > max(gap.floor, thresholds.NOISE_MULTIPLE * max(noises)):

@@ -3,45 +3,91 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean, median
 
 from ..workers.schema import thresholds
 from ..workers.schema.records import Measurements
 from ..workers.schema.thresholds import comparison_window
+from ..workers.schema.vocabulary import Status
 
 
 def final_loss(losses: Sequence[float]) -> float:
     return fmean(losses[-comparison_window(len(losses)) :]) if losses else math.nan
 
 
-def divergence(measured: Measurements) -> str | None:
-    """How a run that stayed finite got worse, if it did."""
+def divergence(measured: Measurements, contested: bool = False) -> str | None:
+    """How a run that stayed finite got worse, if it did.
+
+    A `contested` loss is a sum of losses that work against each other, as a GAN's do. It may wander, so
+    only a blow-up counts.
+    """
     losses = measured.losses
     if len(losses) < 2:
         return None
     window, first = comparison_window(len(losses)), losses[0]
-    levels = [median(losses[start : start + window]) for start in range(0, len(losses) - window + 1, window)]
-    last = median(losses[-window:])
+    stretches = [losses[start : start + window] for start in range(0, len(losses) - window + 1, window)]
+    last, peak, best = median(losses[-window:]), max(stretches, key=median), min(map(median, stretches))
     # Later batches may just be harder, so the first batch, tried again at the end, has to agree.
-    again = last if measured.first_batch_again is None else measured.first_batch_again
-    worse = min(last, again) if math.isfinite(again) else last
-    if (
-        worse - first < min(thresholds.LEAST_RISE, thresholds.MANY_TIMES * abs(first))
-        and abs(first) < thresholds.LEAST_RISE
+    again = measured.first_batch_again
+    worse = min(last, again) if again is not None and math.isfinite(again) else last
+    if abs(first) < thresholds.LEAST_RISE and worse - first <= min(
+        thresholds.LEAST_RISE, thresholds.MANY_TIMES * abs(first)
     ):
         return None  # it began at a minimum, which any update leaves
-    exploded = max(levels) > first + thresholds.EXPLODED_RISE * abs(first)
-    if worse > first + (0 if exploded else thresholds.DIVERGED_RISE * abs(first)):
-        return f"the loss rose from {first:.4g} to {last:.4g}"
-    best = min(levels)
+    positive = min(losses) > 0
+    deviations = thresholds.CONFIRMED_DEVIATIONS if again and positive else thresholds.RISE_DEVIATIONS
+
+    def is_above(stretch: Sequence[float], level: float) -> bool:
+        if min(stretch) < level:
+            return False
+        if not positive:
+            return median(stretch) - level > deviations * max(_scatter(losses), _swing(losses))
+        # Such a loss scatters in proportion to its size.
+        noise = deviations * _scatter([math.log(loss) for loss in losses])
+        return math.log(median(stretch) / level) > noise or min(stretch) > thresholds.MANY_TIMES * level
+
+    rose, clearly = f"the loss rose from {first:.4g} to {last:.4g}", is_above(losses[-window:], first)
+    if worse > thresholds.BLOWN_UP * max(abs(first), 1.0) and (positive or clearly):
+        return rose
+    if contested or last <= first:
+        return None
+    if worse > first + thresholds.DIVERGED_RISE * abs(first) and clearly:
+        return rose
     if (
-        last > first
-        and first - best > thresholds.DEEP_FALL * abs(first)
-        and worse > best + thresholds.FALL_UNDONE * (first - best)
+        worse > first
+        and median(peak) > first + thresholds.EXPLODED_RISE * abs(first)
+        and is_above(peak, first)
     ):
+        return rose
+    fell = first - best > thresholds.DEEP_FALL * abs(first) and is_above([first], best)
+    if fell and worse > best + thresholds.FALL_UNDONE * (first - best) and is_above(losses[-window:], best):
         return f"the loss fell to {best:.4g}, and then rose to {last:.4g}"
     return None
+
+
+def _scatter(losses: Sequence[float]) -> float:
+    """The standard error of the rise from the first loss to the median of the last window."""
+    window, bends = comparison_window(len(losses)), [abs(bend) for bend in _bends(losses)]
+    if not bends:
+        return math.inf
+    # The median leaves out the few bends at which a real rise begins. That of |N(0, 6)| is 1.65.
+    near = max(window, thresholds.SCATTER_STEPS)
+    at_start, at_end = median(bends[:near]) / 1.65, median(bends[-near:]) / 1.65
+    error = math.hypot(at_start, at_end * math.sqrt(math.pi / 2 / window))
+    return error * (1 + thresholds.FEW_STEPS / len(bends))
+
+
+def _bends(losses: Sequence[float]) -> list[float]:
+    """Second differences, which leave the trend out, and have six times the variance of one batch's loss."""
+    return [a - 2 * b + c for a, b, c in zip(losses, losses[1:], losses[2:], strict=False)]
+
+
+def _swing(losses: Sequence[float]) -> float:
+    """How far a loss that keeps changing sign goes below zero. It may go as far above, however slowly."""
+    if sum((a < 0) != (b < 0) for a, b in pairwise(losses)) < thresholds.SIGN_CHANGES:
+        return 0.0
+    return math.hypot(*(below := [loss for loss in losses if loss < 0])) / math.sqrt(len(below))
 
 
 @dataclass(frozen=True)
@@ -77,7 +123,7 @@ def gap(measured: Measurements, twin: Measurements, replicas: Sequence[Measureme
         luck = thresholds.NOISE_MULTIPLE * _batch_luck(expected, steps - len(updated))
         value = median([value, math.copysign(max(0.0, abs(level) - luck), level), 0.0])
     progress = max(0.0, expected[0] - final_loss(expected))
-    whole = [run for run in replicas if run.status == "finished" and len(run.losses) >= steps]
+    whole = [run for run in replicas if run.status == Status.FINISHED and len(run.losses) >= steps]
     others = [final_loss(run.losses[:steps]) - final_loss(expected) for run in whole]
     lag = median([0.0, fmean(measured.lags.values or [0.0]), max(value, 0.0)])
     return Gap(
@@ -125,9 +171,7 @@ def parting_step(measured: Measurements, twin: Measurements, tolerance: float) -
 def _batch_luck(losses: Sequence[float], shift: int) -> float:
     """The standard error of the gap between two final losses whose windows lie `shift` batches apart."""
     window = comparison_window(len(losses))
-    tail = losses[-max(2 * window, 8) :]
-    # Second differences leave the trend out, and have six times the variance of one batch's loss.
-    bends = [(a - 2 * b + c) ** 2 for a, b, c in zip(tail, tail[1:], tail[2:], strict=False)]
+    bends = [bend**2 for bend in _bends(losses[-max(2 * window, 8) :])]
     return math.sqrt(fmean(bends) / 6 * 2 * min(shift, window)) / window if bends else 0.0
 
 

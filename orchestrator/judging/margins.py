@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from ..workers.schema import thresholds
 from ..workers.schema.records import Measurements
+from ..workers.schema.vocabulary import Status, Verdict
+from .case import Judgement
 from .metrics import Metrics
 from .outlooks import forecasts
-from .verdicts import Judgement
 
 
 def warnings_for(measured: Measurements, judgement: Judgement, metrics: Metrics) -> list[str]:
     return [
         *measured.warnings,
-        *(_ahead(measured, judgement, metrics) if measured.status == "finished" else ()),
+        *(_ahead(measured, judgement, metrics) if measured.status == Status.FINISHED else ()),
     ]
 
 
@@ -34,7 +35,7 @@ def _ahead(measured: Measurements, judgement: Judgement, metrics: Metrics) -> It
     gap = judgement.gap
     if (
         gap
-        and judgement.verdict == "stable"
+        and judgement.verdict == Verdict.STABLE
         and -gap.value > max(gap.tolerance, thresholds.FAR_BELOW_TWIN * gap.floor)
     ):
         yield f"Its loss ends {-gap.value:.3g} below its twin's, so the runs differ. Run more seeds."

@@ -8,6 +8,7 @@ from typing import Any
 from ..workers.schema.modes import FORMATS, MODES
 from ..workers.schema.records import Fault, Layer, Measurements
 from ..workers.schema.spec import Spec
+from ..workers.schema.vocabulary import Kind, Phase
 from . import curves, products, stalls, trends
 from .curves import Gap
 
@@ -82,7 +83,7 @@ def headroom(layer: Layer) -> float:
 
 def _overflowed(fault: Fault | None) -> Metrics:
     """The probes see only finite values, and so not the activation that left no room at all."""
-    in_forward = fault is not None and (fault.kind, fault.phase) == ("overflow", "forward")
+    in_forward = fault is not None and (fault.kind, fault.phase) == (Kind.OVERFLOW, Phase.FORWARD)
     return {"headroom": 0.0, "headroom_module": fault.module} if fault and in_forward else {}
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from ..workers.schema import thresholds
 from ..workers.schema.records import Measurements, Outlook, Rehearsal
 from ..workers.schema.spec import Spec, Train
+from ..workers.schema.vocabulary import Kind, Phase, Status
 from . import trends
 from .metrics import Metrics
 
@@ -18,7 +19,7 @@ def horizon(train: Train) -> int:
 
 def outlook_of(spec: Spec, measured: Measurements, metrics: Metrics) -> Outlook | None:
     """The gravest fault that the real run is expected to meet, if it is longer than the trial."""
-    if measured.status != "finished" or horizon(spec.train) <= measured.step_count:
+    if measured.status != Status.FINISHED or horizon(spec.train) <= measured.step_count:
         return None
     for forecast in forecasts(measured, metrics):
         if forecast.step is not None and forecast.step < horizon(spec.train):
@@ -34,10 +35,10 @@ def forecasts(measured: Measurements, metrics: Metrics) -> list[Outlook]:
         message = (
             f"{module or 'The output'} grows steadily, and so overflows at about step {step:,} (predicted)."
         )
-        found.append(Outlook("overflow", module, message, "forward", step))
+        found.append(Outlook(Kind.OVERFLOW, module, message, Phase.FORWARD, step))
     if step := trends.crossing_step(measured.attention_logits, thresholds.LOGIT_DIVERGENCE):
         message = f"Attention logits grow steadily, and pass 1e4 at about step {step:,} (predicted)."
-        found.append(Outlook("diverged", "", message, "forward", step))
+        found.append(Outlook(Kind.DIVERGED, "", message, Phase.FORWARD, step))
     return found
 
 
@@ -49,21 +50,21 @@ def _stall(rehearsal: Rehearsal, train: Train) -> Outlook | None:
             f"Once the optimizer has settled, {rehearsal.lost[0]:.0%} of its updates are too small to change "
             f"their weights, and {lost:.0%} over a run in which the rate decays (predicted)."
         )
-        return Outlook("stalled", rehearsal.module, message)
+        return Outlook(Kind.STALLED, rehearsal.module, message)
     shrinkage = -math.expm1(-rehearsal.lost_decay * sum(rates) * steps / len(rates))
     if shrinkage > thresholds.LOST_DECAY:
         message = (
             f"Weight decay is too small to change 16-bit weights. Over {steps:,} steps it would have shrunk "
             f"them by {shrinkage:.0%} (predicted)."
         )
-        return Outlook("stalled", "", message)
+        return Outlook(Kind.STALLED, "", message)
     if rehearsal.stuck_decay * steps >= thresholds.STUCK_MEMORIES:
         message = (
             f"The optimizer's {rehearsal.stuck_state} should decay by {rehearsal.stuck_decay:.2%} a step, "
             "which 16 bits cannot do. It never forgets the early gradients, so later steps are too small "
             "(predicted)."
         )
-        return Outlook("stalled", "", message, step=round(1 / rehearsal.stuck_decay))
+        return Outlook(Kind.STALLED, "", message, step=round(1 / rehearsal.stuck_decay))
     return None
 
 

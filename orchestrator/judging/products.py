@@ -6,6 +6,7 @@ from typing import Any
 from ..workers.schema import thresholds
 from ..workers.schema.quantisations import FORWARD, IN_BF16, OPERANDS, QUANTISATIONS
 from ..workers.schema.records import Fault, Measurements, ProductCheck
+from ..workers.schema.vocabulary import Kind, Phase, Status
 
 # What a fault calls each product, in the place of an op.
 OPS = {product: f"{product.replace('_', '-')} product" for product in OPERANDS}
@@ -40,7 +41,9 @@ def left_out(measured: Measurements) -> dict[str, str]:
     if measured.quantised is None:
         return {}
     ran = worst_by_layer(measured)
-    idle = [name for name in measured.quantised.layers if name not in ran and measured.status == "finished"]
+    idle = [
+        name for name in measured.quantised.layers if name not in ran and measured.status == Status.FINISHED
+    ]
     return measured.quantised.left_out | dict.fromkeys(idle, "not called in the steps measured")
 
 
@@ -68,8 +71,8 @@ def fault_of(mode: str, check: ProductCheck) -> Fault:
     )
     if check.outlier:
         message += f" The outlier is {check.outlier}."
-    kind = "underflow" if check.flushed > thresholds.FLUSHED_BY_AN_OP else "drift"
-    phase = "forward" if check.product == FORWARD else "backward"
+    kind = Kind.UNDERFLOW if check.flushed > thresholds.FLUSHED_BY_AN_OP else Kind.DRIFT
+    phase = Phase.FORWARD if check.product == FORWARD else Phase.BACKWARD
     return Fault(kind, check.module, in_words(check), phase, check.step, message=message)
 
 

@@ -2,14 +2,24 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..definitions import Fix, Trial
-from ..workers.schema.records import Measurements, Outlook
+from ..workers.schema.records import NO_TURN, Check, Measurements, Outlook
+from ..workers.schema.vocabulary import Ended, State, Verdict
 from . import metrics
-from .verdicts import FAILURES, Judgement
+from .case import Judgement
+from .verdicts import FAILURES, checks_of
 
-_WORST_FIRST = ("error", "broken", "degraded", "inconclusive", "skipped", "stable")
+_WORST_FIRST = (
+    Verdict.ERROR,
+    Verdict.BROKEN,
+    Verdict.DEGRADED,
+    Verdict.INCONCLUSIVE,
+    Verdict.SKIPPED,
+    Verdict.STABLE,
+)
 
 
 @dataclass(frozen=True)
@@ -22,18 +32,36 @@ class Result:
     fix: Fix | None = None  # with no overrides where nothing helped
     outlook: Outlook | None = None
 
+    @cached_property
+    def checks(self) -> list[Check]:
+        return checks_of(self.trial.spec, self.measured, self.judgement)
+
+    @property
+    def unseen(self) -> list[Check]:
+        """The skipped checks that the verdict does not account for, as a fault at step 0 does."""
+        if self.verdict in (Verdict.SKIPPED, Verdict.ERROR):
+            return []
+        evident = (self.judgement.reason, NO_TURN if self.judgement.fault else "")
+        return [
+            check for check in self.checks if check.state == State.SKIPPED and check.reason not in evident
+        ]
+
+    @property
+    def ended(self) -> Ended | None:
+        return self.measured.watched.how if self.measured.watched else None
+
     @property
     def verdict(self) -> str:
         return self.judgement.verdict
 
     @property
     def holds(self) -> bool:
-        """Whether it is stable, and expected to stay so."""
-        return self.verdict == "stable" and self.outlook is None
+        """Whether it is stable by every check, and expected to stay so."""
+        return self.verdict == Verdict.STABLE and self.outlook is None and not self.unseen
 
     @property
     def needs_fix(self) -> bool:
-        return self.verdict in FAILURES or (self.verdict == "stable" and self.outlook is not None)
+        return self.verdict in FAILURES or (self.verdict == Verdict.STABLE and self.outlook is not None)
 
     @property
     def other_warnings(self) -> list[str]:
@@ -53,4 +81,6 @@ def set_up_of(trial: Trial, leaving_out: str = "") -> tuple[Any, ...]:
 
 
 def worst(results: list[Result]) -> Result:
-    return min(results, key=lambda result: (_WORST_FIRST.index(result.verdict), result.outlook is None))
+    return min(
+        results, key=lambda result: (_WORST_FIRST.index(result.verdict), result.outlook is None, result.holds)
+    )

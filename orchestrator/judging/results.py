@@ -11,6 +11,7 @@ from ..definitions import Sweep, Trial
 from ..errors import InputError
 from ..store import Store, without_secrets
 from ..workers.schema.records import Measurements
+from ..workers.schema.vocabulary import Status, Verdict
 from . import margins, metrics, outlooks, recommendations
 from .cost.forecasts import cost_metrics
 from .recommendations import Recommendation
@@ -22,7 +23,7 @@ from .verdicts import VERDICTS, Judgement, judge
 def judge_stored(store: Store, trial: Trial, twin: Trial | None) -> Judgement | None:
     """None until the trial has finished."""
     if reason := trial.over_budget or trial.passed_over:
-        return Judgement("skipped", reason)
+        return Judgement(Verdict.SKIPPED, reason)
     measured = store.measurements(trial.id)
     if measured is None:
         return None
@@ -37,7 +38,7 @@ def result_of(store: Store, trial: Trial, twin: Trial | None) -> Result | None:
     judgement = judge_stored(store, trial, twin)
     if judgement is None:
         return None
-    measured = store.measurements(trial.id) or Measurements(status="skipped")
+    measured = store.measurements(trial.id) or Measurements(status=Status.SKIPPED)
     figures = metrics.summarise(trial.spec, measured, judgement.gap) | {"parted_at": judgement.parted_at}
     warnings = margins.warnings_for(measured, judgement, figures)
     # A run that has failed already needs no forecast.
@@ -104,7 +105,7 @@ def _with_lr_sensitivity(results: list[Result]) -> list[Result]:
         reached = [
             min(
                 r.metrics["first_loss"],
-                r.metrics["final_loss"] if r.measured.status == "finished" else math.inf,
+                r.metrics["final_loss"] if r.measured.status == Status.FINISHED else math.inf,
             )
             for r in group
         ]

@@ -6,6 +6,7 @@ from ..workers.schema import thresholds
 from ..workers.schema.modes import MODES
 from ..workers.schema.records import BUFFER, Fault, Measurements, Movement, UpdateCheck
 from ..workers.schema.spec import Spec
+from ..workers.schema.vocabulary import Kind, Phase
 
 
 def carries(run: Measurements) -> bool:
@@ -28,7 +29,7 @@ def mean_lost(run: Measurements | None) -> float:
 
 def of_update(check: UpdateCheck) -> Fault:
     message = f"{check.lost:.0%} of the updates were too small to change their weights."
-    return Fault("stalled", check.worst_module, "step", "optimizer", check.step, "", message)
+    return Fault(Kind.STALLED, check.worst_module, "step", Phase.OPTIMIZER, check.step, "", message)
 
 
 def of_whole_run(measured: Measurements, twin: Measurements, parted: int) -> Fault | None:
@@ -39,7 +40,7 @@ def of_whole_run(measured: Measurements, twin: Measurements, parted: int) -> Fau
         f"At step {then.step:,}, {then.lost:.0%} of the updates were too small to change their weights, and "
         f"over the whole run {mean_lost(measured):.0%}."
     )
-    return Fault("stalled", then.worst_module, "step", "optimizer", parted, "", message)
+    return Fault(Kind.STALLED, then.worst_module, "step", Phase.OPTIMIZER, parted, "", message)
 
 
 def of_a_part(measured: Measurements, twin: Measurements, parted: int) -> Fault | None:
@@ -47,18 +48,22 @@ def of_a_part(measured: Measurements, twin: Measurements, parted: int) -> Fault 
     own, theirs = least_lost(measured), least_lost(twin)
     if own and own.worst_lost > thresholds.MOSTLY_LOST_SHARE + (theirs.worst_lost if theirs else 0.0):
         message = f"{own.worst_lost:.0%} of this module's updates were too small to change its weights."
-        return Fault("stalled", own.worst_module, "step", "optimizer", parted, "", message)
+        return Fault(Kind.STALLED, own.worst_module, "step", Phase.OPTIMIZER, parted, "", message)
     rehearsal = measured.rehearsal
     if rehearsal and rehearsal.stuck_decay * len(measured.losses) >= 1:
         message = f"In 16 bits the optimizer's {rehearsal.stuck_state} cannot decay."
-        return Fault("stalled", "", "step", "optimizer", parted, "", message)
+        return Fault(Kind.STALLED, "", "step", Phase.OPTIMIZER, parted, "", message)
     return None
 
 
 def stuck_tensors(spec: Spec, measured: Measurements, twin: Measurements, below: float) -> dict[str, float]:
     """Buffers and frozen weights that move in the twin, with the share of that which they move here."""
-    has_narrow_tensors = MODES[spec.precision].weights != "float32" or spec.frozen_dtype
-    if not has_narrow_tensors or measured.movements is None or twin.movements is None:
+    mode = MODES[spec.precision]
+    if mode.weights == "float32" and not spec.frozen_dtype:
+        if mode.quantised or not mode.autocast:
+            return {}
+        below *= thresholds.UNDER_AUTOCAST_SHARE  # only a buffer that is rebound can be 16-bit here
+    if measured.movements is None or twin.movements is None:
         return {}
     if len(measured.losses) != len(twin.losses):
         return {}
@@ -82,9 +87,9 @@ def of_untrained_tensors(
     message = f"{name} moved {stuck[name]:.0%} as far as in fp32: its updates are too small for 16 bits."
     if len(stuck) > 1:
         message += f" In all, {len(stuck)} tensors that no gradient trains are stuck so."
-    phase = "forward" if twin.movements[name].is_buffer else "optimizer"
+    phase = Phase.FORWARD if twin.movements[name].is_buffer else Phase.OPTIMIZER
     return Fault(
-        "stalled", name.rpartition(".")[0], BUFFER, phase, len(measured.losses) - 1, "", message, name
+        Kind.STALLED, name.rpartition(".")[0], BUFFER, phase, len(measured.losses) - 1, "", message, name
     )
 
 
@@ -99,4 +104,8 @@ def _keeps_moving(movement: Movement) -> bool:
         value for done, value in zip(series.steps, series.values, strict=True) if 2 * done <= series.steps[-1]
     ]
     still_moving = distance >= thresholds.STILL_MOVING * (earlier[-1] if earlier else 0.0)
+    if series.steps[0] > 1:  # one that a forward pass made may only hold the latest value, which scatters
+        still_moving &= len(series.values) >= thresholds.STEADY_POINTS and series.values == sorted(
+            series.values
+        )
     return distance > thresholds.FAR_MOVEMENT or (still_moving and distance > thresholds.LEAST_MOVEMENT)

@@ -46,6 +46,11 @@ def record(result: Result) -> dict[str, Any]:
         "reason": result.judgement.reason,
         "fault": fault and {key: getattr(fault, key) for key in _FAULT_KEYS},
         "outlook": result.outlook,
+        "checks": [
+            {"name": check.name, "state": check.state} | ({"reason": check.reason} if check.reason else {})
+            for check in result.checks
+        ],
+        "ended": result.ended,
         "warnings": result.warnings,
         "losses": measured.losses,
         "metrics": result.metrics,
@@ -104,10 +109,12 @@ def flat_row(result: Result) -> dict[str, Any]:
         row[f"fault_{key}"] = getattr(fault, key, None)
     for key in ("kind", "module", "step", "message"):
         row[f"outlook_{key}"] = getattr(result.outlook, key, None)
+    row["skipped_checks"] = " ".join(f"{check.name}: {check.reason}" for check in result.unseen)
+    row["ended"] = result.ended
     row["warnings"] = " ".join(result.warnings)
     row["fix_overrides"] = " ".join(fix.overrides) if fix else None
     row["fix_verified"] = fix.verified if fix else None
-    return row | result.metrics
+    return {key: str(v) if isinstance(v, str) else v for key, v in row.items()} | result.metrics  # no enums
 
 
 def as_csv(results: Results) -> str:

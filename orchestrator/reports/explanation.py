@@ -9,10 +9,15 @@ from ..judging.results import Result, Results
 from ..judging.stalls import carries
 from ..workers.schema.quantisations import QUANTISATIONS
 from ..workers.schema.records import Fault
+from ..workers.schema.vocabulary import Phase, Status, Verdict
 from . import wording
 from .table import paragraph
 
-_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
+_PHASES = {
+    Phase.FORWARD: "the forward pass",
+    Phase.BACKWARD: "the backward pass",
+    Phase.OPTIMIZER: "the optimizer",
+}
 _TIGHTEST = 3
 
 
@@ -32,7 +37,8 @@ def _about(result: Result, results: Results) -> Iterator[str]:
     yield paragraph(result.judgement.reason, "  ")
     if fault:
         yield paragraph(describe_fault(fault), "  ")
-    if result.measured.status == "finished" and result.measured.losses:
+    yield from describe_unseen(result)
+    if result.measured.status == Status.FINISHED and result.measured.losses:
         yield paragraph(" ".join(_margins(result)), "  ")
     if result.measured.quantised:
         yield paragraph(" ".join(_quantised(result)), "  ")
@@ -42,10 +48,14 @@ def _about(result: Result, results: Results) -> Iterator[str]:
     for warning in result.other_warnings:
         yield paragraph(f"Warning: {warning}", "  ")
     log = results.store.folder / "logs" / f"{trial.id}.log"
-    if result.verdict == "error" and log.exists():
+    if result.verdict == Verdict.ERROR and log.exists():
         yield f"  Its output is in {log}"
     if result.fix:
         yield from describe_fix(result.fix, results)
+
+
+def describe_unseen(result: Result) -> list[str]:
+    return [paragraph(f"Skipped check {line}", "  ") for line in wording.skipped_checks(result.unseen)]
 
 
 def describe_fault(fault: Fault) -> str:

@@ -45,6 +45,8 @@ class TrialRecord(Record):
     reason: str
     fault: FaultRecord | None
     outlook: FaultRecord | None
+    checks: list[Record]
+    ended: str | None
     warnings: list[str]
     losses: list[float]
     metrics: Record

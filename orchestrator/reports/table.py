@@ -9,6 +9,7 @@ from ..judging.recommendations import Recommendation
 from ..judging.results import Result, Results, worst
 from ..judging.verdicts import FAILURES
 from ..workers.schema.modes import MODES
+from ..workers.schema.vocabulary import Status, Verdict
 from . import costs, wording
 from .matrix import matrix_of
 
@@ -43,7 +44,13 @@ def as_table(results: Results) -> str:
         parts.append(_matrix("Step time", grid, _figure("step_seconds", wording.duration)))
     if results.sweep.gpu:
         parts += _predicted_costs(results, grid)
-    parts += [_sensitivity(results), _problems(results), _outlooks(results), _warnings(results)]
+    parts += [
+        _sensitivity(results),
+        _problems(results),
+        _outlooks(results),
+        _unseen(results),
+        _warnings(results),
+    ]
     if not watched:
         parts.append(_recommended(results, emulated))
     parts += [_notes(results, emulated), next_command(results)]
@@ -68,15 +75,15 @@ def _predicted_costs(results: Results, grid: Grid) -> list[str]:
 def _verdict(seeds: list[Result]) -> str:
     shown = worst(seeds)
     same = sum(result.verdict == shown.verdict for result in seeds)
-    if shown.verdict == "stable":
-        mark = " !" if shown.outlook else ""
+    if shown.verdict == Verdict.STABLE:
+        mark = (" !" if shown.outlook else "") + (" ?" if shown.unseen else "")
         return f"stable ({min(result.measured.step_count for result in seeds)}){mark}"
     return f"{shown.verdict} {same}/{len(seeds)}" if len(seeds) > 1 else shown.verdict
 
 
 def _figure(metric: str, written: Callable[[float | None], str]) -> Callable[[list[Result]], str]:
     def cell(seeds: list[Result]) -> str:
-        whole = [result.metrics[metric] for result in seeds if result.measured.status == "finished"]
+        whole = [result.metrics[metric] for result in seeds if result.measured.status == Status.FINISHED]
         return written(max(filter(None, whole), default=None))
 
     return cell
@@ -126,11 +133,11 @@ def _sensitivity(results: Results) -> str:
 
 def _problems(results: Results) -> str:
     entries, skipped = [], defaultdict(list)
-    for result in sorted(results.finished, key=lambda result: result.verdict != "error"):
+    for result in sorted(results.finished, key=lambda result: result.verdict != Verdict.ERROR):
         fault, text = result.judgement.fault, result.judgement.reason
-        if result.verdict == "skipped":
+        if result.verdict == Verdict.SKIPPED:
             skipped[text].append(result)
-        elif result.verdict != "stable":
+        elif result.verdict != Verdict.STABLE:
             text = f"{wording.place(fault)}. {text}" if fault and result.verdict in FAILURES else text
             entries.append(_entry(result, f": {result.verdict}", text))
     entries += [f"{_whose(same)}: skipped\n{paragraph(reason, '    ')}" for reason, same in skipped.items()]
@@ -145,6 +152,15 @@ def _outlooks(results: Results) -> str:
             text = f"Within {steps:,} steps: {wording.place(result.outlook)}. {result.outlook.message}"
             entries.append(_entry(result, "", text))
     return _listed("! Not expected to hold in the long run", entries, "`orchestrate explain`")
+
+
+def _unseen(results: Results) -> str:
+    skipped = defaultdict(list)
+    for result in results.finished:
+        for line in wording.skipped_checks(result.unseen):
+            skipped[line].append(result)
+    entries = [f"{_whose(same)}\n{paragraph(line, '    ')}" for line, same in skipped.items()]
+    return _listed("? Checks that were skipped", entries, "--format json")
 
 
 def _entry(result: Result, state: str, text: str) -> str:
@@ -180,9 +196,8 @@ def _advice(recommendation: Recommendation) -> str:
     best = recommendation.result
     if best is None:
         settings = [wording.override(key, value) for key, value in recommendation.settings.items()]
-        return (
-            f"{' '.join([recommendation.recipe, *settings])}: no set-up was stable, and expected to stay so"
-        )
+        variant = " ".join([recommendation.recipe, *settings])
+        return f"{variant}: no set-up was stable by every check, and expected to stay so"
     first, final = best.metrics["first_loss"], best.metrics["final_loss"]
     text = f"{recommendation.recipe}: {wording.command_line(wording.overrides_of(best.trial))} "
     text += f"({wording.size(best.metrics['peak_bytes'])}, loss {first:.3g} to {final:.3g}"
@@ -217,7 +232,7 @@ def next_command(results: Results) -> str:
     failed = [result for result in results.finished if result.needs_fix]
     if results.unfinished:
         return f"Next: run the sweep again with {wording.command_line(['--out', folder])}"
-    verb = "fix" if any(r.fix is None for r in failed) and "error" not in results.counts else "explain"
+    verb = "fix" if any(r.fix is None for r in failed) and Verdict.ERROR not in results.counts else "explain"
     report = results.store.folder / "report.html"
     page = f"Charts: {report}\n" if report.exists() else ""
     return f"{page}Next: {wording.command_line(['orchestrate', verb, folder])}"

@@ -6,7 +6,8 @@ import shlex
 from typing import Any
 
 from ..definitions import Trial
-from ..workers.schema.records import Fault, Outlook
+from ..workers.schema.records import Check, Fault, Outlook
+from ..workers.schema.vocabulary import Kind, Phase
 
 _BARE = re.compile(r"[A-Za-z_/.][\w/.:*@+-]*", re.ASCII)
 
@@ -82,9 +83,15 @@ def title(trial: Trial) -> str:
     return " ".join(filter(None, (trial.recipe, trial.spec.precision, variant(trial), seed)))
 
 
+def skipped_checks(checks: list[Check]) -> list[str]:
+    """A line for each reason."""
+    reasons = dict.fromkeys(check.reason for check in checks)
+    return [f"{', '.join(c.name for c in checks if c.reason == reason)}: {reason}" for reason in reasons]
+
+
 def place(fault: Fault | Outlook) -> str:
     """Such as "overflow in layers.1.down"."""
     where = fault.module or (
-        "the optimizer" if fault.phase == "optimizer" and fault.kind != "diverged" else ""
+        "the optimizer" if fault.phase == Phase.OPTIMIZER and fault.kind != Kind.DIVERGED else ""
     )
     return f"{fault.kind} in {where}" if where else fault.kind

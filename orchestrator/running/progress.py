@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..definitions import Trial
-from ..judging.verdicts import Judgement
+from ..judging.case import Judgement
 from ..redaction import hidden
 from ..reports import wording
 from ..scheduling.work import Ended, News, Progressed, Started, Update, Work

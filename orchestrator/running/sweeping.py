@@ -1,6 +1,5 @@
 """Runs a sweep into its folder, or resumes it there."""
 
-import logging
 import uuid
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -10,17 +9,17 @@ from ..config.identity import identified, input_paths, with_digests
 from ..definitions import Sweep
 from ..errors import InputError
 from ..judging.results import Results
+from ..reports.saving import save_report
 from ..reports.wording import command_line, counted
 from ..scheduling.executor import Executor
 from ..scheduling.here import Here
 from ..store import Store
+from ..workers.schema.vocabulary import Status
 from . import inspection, prediction, searching
 from .console import say
 from .lineage import note_unlisted
 from .progress import Progress
 from .training import Training, is_settled, is_stale
-
-_REPORT = "report.html"
 
 
 def run_sweep(sweep: Sweep, store: Store, executor: Executor, with_report: bool = True) -> Results:
@@ -119,7 +118,9 @@ def _train(sweep: Sweep, store: Store, executor: Executor, with_report: bool) ->
 
 def _say_what_is_stale(sweep: Sweep, store: Store) -> None:
     results = [store.measurements(trial.id) for trial in sweep.trials]
-    if stale := [result for result in results if result and is_stale(result) and result.status != "error"]:
+    if stale := [
+        result for result in results if result and is_stale(result) and result.status != Status.ERROR
+    ]:
         trials = counted(len(stale), "trial")
         say(f"Measuring again {trials} that another version of Orchestrate, or run of the script, measured")
     fixes = [store.fix(trial.id) for trial in sweep.trials if is_stale(store.measurements(trial.id))]
@@ -131,14 +132,3 @@ def _say_if_cards_differ(results: Results) -> None:
     cards = sorted({result.measured.hardware for result in results.finished} - {""})
     if len(cards) > 1:
         say(f"Trials ran on {' and '.join(cards)}, so their memory and times may not compare.")
-
-
-def save_report(results: Results) -> None:
-    """A report that cannot be drawn costs that one file, and never the table."""
-    try:
-        from ..reports.html import render
-
-        results.store.save_text(_REPORT, render(results))
-    except Exception as error:
-        logging.getLogger(__name__).debug("The report could not be drawn", exc_info=True)
-        results.store.unsaved[results.store.folder / _REPORT] = repr(error)

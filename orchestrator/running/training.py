@@ -17,6 +17,7 @@ from ..scheduling.work import Ended, News, Outcome, Printed, Progressed, Started
 from ..store import Store
 from ..workers.schema.messages import Doing, Event, Failure, Stepped, TrainRequest
 from ..workers.schema.records import Fault, Measurements
+from ..workers.schema.vocabulary import Kind, Status
 from .lineage import Lineages
 from .progress import Progress
 
@@ -30,7 +31,7 @@ def is_stale(stored: Measurements | Fix | None) -> bool:
 
 def is_settled(measured: Measurements | None) -> bool:
     """Whether resuming can keep the result. An error says nothing about the set-up, so it is tried again."""
-    return measured is not None and measured.status != "error" and not is_stale(measured)
+    return measured is not None and measured.status != Status.ERROR and not is_stale(measured)
 
 
 class Training:
@@ -134,7 +135,7 @@ class Training:
         assert isinstance(measured, Measurements)
         measured.measured_by = measuring_version()
         earlier = self._store.measurements(trial.id, trial.spec.replica)
-        if measured.status == "error" and earlier and earlier.status != "error":
+        if measured.status == Status.ERROR and earlier and earlier.status != Status.ERROR:
             self._store.hold(trial, measured)  # a stale result says more than an error
         else:
             self._store.save(trial, measured)
@@ -204,18 +205,18 @@ class Training:
 
 
 def _had_room(measured: Measurements) -> bool:
-    return measured.fault is None or measured.fault.kind != "out_of_memory"
+    return measured.fault is None or measured.fault.kind != Kind.OUT_OF_MEMORY
 
 
 def _cut_short(work: Work, failure: Failure, events: list[Event]) -> Measurements:
     """A trial that left no result still reported its steps."""
     tries = f" It was tried {work.attempts} times." if work.attempts > 1 else ""
-    measured = Measurements(status="error", reason=failure.reason + tries)
+    measured = Measurements(status=Status.ERROR, reason=failure.reason + tries)
     steps = [event for event in events if isinstance(event, Stepped)]
     if steps and steps[0].step == 0:  # a resumed trial's are not its whole history
         for event in steps:
             measured.add(event.record)
     if failure.out_of_memory:
-        measured.status = "failed"
-        measured.fault = Fault("out_of_memory", step=len(measured.losses), message=measured.reason)
+        measured.status = Status.FAILED
+        measured.fault = Fault(Kind.OUT_OF_MEMORY, step=len(measured.losses), message=measured.reason)
     return measured

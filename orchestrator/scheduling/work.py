@@ -6,6 +6,7 @@ from pathlib import Path
 from ..workers.schema.messages import Event, Failure, Reply, Request, SearchRequest, TrainRequest
 from ..workers.schema.records import Measurements
 from ..workers.schema.spec import Spec
+from ..workers.schema.vocabulary import Status
 
 
 @dataclass(eq=False)
@@ -45,13 +46,13 @@ class Outcome:
 
     @property
     def raised(self) -> bool:
-        return isinstance(self.reply, Measurements) and self.reply.status == "error"
+        return isinstance(self.reply, Measurements) and self.reply.status == Status.ERROR
 
     @property
     def trouble(self) -> bool:
         """Whether it ended in a way that may leave other ranks waiting."""
         if isinstance(self.reply, Measurements):
-            return self.reply.status != "finished"
+            return self.reply.status != Status.FINISHED
         return isinstance(self.reply, Failure)
 
 
@@ -66,7 +67,7 @@ def most_telling(outcomes: dict[int, Outcome]) -> Outcome:
         reply = outcome.reply
         if isinstance(reply, Failure):
             return 1 if reply.lost else 2
-        if not isinstance(reply, Measurements) or reply.status != "error":
+        if not isinstance(reply, Measurements) or reply.status != Status.ERROR:
             return 0
         return 4 if any(word in reply.reason for word in ("gloo", "NCCL", "Dist")) else 3
 

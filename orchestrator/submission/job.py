@@ -16,6 +16,7 @@ from ..running.sweeping import run_sweep
 from ..scheduling.addresses import lasting_folder
 from ..scheduling.on_ray.executors import JoinedRay
 from ..store import INDEX, Store, learn_secrets
+from ..workers.schema.vocabulary import Verdict
 from . import contents, parcel, transcript
 
 
@@ -75,7 +76,7 @@ def _run(sweep: Sweep, store: RelayingStore, here: Path) -> int:
     with chdir(store.folder), progress_on_stderr(), executor:
         # The client draws the report.
         results = run_sweep(replace(sweep, wandb=Tracking()), store, executor, with_report=False)
-    return FAILED if "error" in results.counts else FINISHED
+    return FAILED if Verdict.ERROR in results.counts else FINISHED
 
 
 def _resend(store: RelayingStore, with_index: bool) -> None:

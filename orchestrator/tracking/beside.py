@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..judging.metrics import Metrics
 from ..judging.results import Result
 from ..redaction import hidden
+from ..reports.data import flat_row
 from ..workers.schema.records import Step
 
 _PREFIX = "orchestrate/"
@@ -80,7 +81,9 @@ class RunBeside:
             return
         with self._tolerantly():
             if result and (self._is_ours or sys.modules["wandb"].run is self._run):
-                summary = {"verdict": result.verdict, "reason": result.judgement.reason}
+                summary = {
+                    key: flat_row(result)[key] for key in ("verdict", "reason", "skipped_checks", "ended")
+                }
                 self._run.summary.update({_PREFIX + key: value for key, value in summary.items()})
             if self._is_ours:
                 self._run.finish()

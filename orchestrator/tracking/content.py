@@ -39,8 +39,7 @@ class Content:
 
 
 def sweep_config(sweep: Sweep) -> dict[str, str]:
-    """`sweep` is kept for older scripts. In a workspace's filter, that name means W&B's own Sweeps."""
-    return {SWEEP_KEY: sweep.id, "sweep": sweep.id}
+    return {SWEEP_KEY: sweep.id}
 
 
 def heading_of(sweep: Sweep, trial: Trial) -> Heading:
@@ -71,11 +70,12 @@ def content_of(result: Result, twin: Measurements | None) -> Content:
         rows += _probe_rows(measured) + (
             _twin_rows(measured, twin) if twin and twin.status != "error" else []
         )
-    tags = [result.verdict]
+    tags = [str(result.verdict)]
     if result.emulated:
         tags.append("emulated")
     if result.warnings:
         tags.append("warning")
+    tags += [f"skipped:{check.name}" for check in result.unseen]
     if fault:
         tags.append(f"fault:{fault.kind}")
     if result.outlook:
@@ -132,5 +132,5 @@ def _probe_rows(measured: Measurements) -> list[Row]:
 def is_our_tag(tag: str) -> bool:
     """Others were added by a person, and stay when a run is published again."""
     return tag in (*VERDICTS, "emulated", "warning", "summary") or tag.startswith(
-        ("fault:", "outlook:", "fix:")
+        ("fault:", "skipped:", "outlook:", "fix:")
     )

@@ -79,6 +79,8 @@ def _text(cell: Cell | None) -> str:
         return ""
     fault = cell.result and cell.result.judgement.fault
     verdict = f"{SIGNS[cell.verdict]} {cell.verdict} {cell.seeds}".strip()
+    if cell.result and cell.result.unseen:
+        verdict += f" (skipped: {', '.join(check.name for check in cell.result.unseen)})"
     if fault:
         return f"{verdict}: {place(fault)}"
     outlook = cell.result and cell.result.outlook

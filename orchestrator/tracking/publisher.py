@@ -12,6 +12,7 @@ from ..definitions import Sweep, Trial
 from ..judging.results import Result, Results, result_of
 from ..store import Store
 from ..workers.schema.messages import Event, Stepped, Validated
+from ..workers.schema.vocabulary import Verdict
 from .artifact import artifact_files
 from .client import Client, PublishError, Run
 from .content import Content, Heading, Row, content_of, heading_of, step_row, validation_row
@@ -107,7 +108,7 @@ class Publisher:
         )
         if not self._is_published(heading, fingerprint):
             self._run_of(heading).complete(content)
-            self._finish(heading.id, fingerprint, failed=result.verdict == "error")
+            self._finish(heading.id, fingerprint, failed=result.verdict == Verdict.ERROR)
 
     def _publish_overview(self, results: Results) -> None:
         heading, overview = overview_heading(self._sweep), overview_of(results)

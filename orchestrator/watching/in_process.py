@@ -3,13 +3,12 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
 
-from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
+from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import NOT_STABLE, InputError, OrchestrateError
@@ -56,7 +55,8 @@ class WatchedRun:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._close(error if isinstance(error, Exception) and not self._session.stopped_it else None)
+        failed = not isinstance(error, SystemExit) or error.code
+        self._close(error if failed and not self._session.stopped_it else None)
 
     def _close_at_exit(self) -> None:
         self.__exit__(None, getattr(sys, "last_value", None), None)
@@ -72,18 +72,16 @@ def watch(
     model: nn.Module,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     *,
-    scaler: GradScaler | None = None,
-    loss: Callable[..., Tensor] | None = None,
     out: Out = None,
     on_fault: OnFault = "continue",
     wandb: bool = False,
 ) -> WatchedRun:
     """Watches the loop that trains `model` from now on, and diagnoses its first fault.
 
-    `optimizer` is one or several; without it, every optimizer is followed. `scaler` and `loss` need not be
-    given: the loop's own are found as it uses them. `out` is the folder, by default a new one in `sweeps/`.
+    `optimizer` is one or several; without it, every optimizer is followed. `out` is the folder, by default a
+    new one in `sweeps/`.
     At a fault, `on_fault="stop"` raises an `OrchestrateError` from the optimizer's step, and `"heal"` holds
-    the update back and runs the fewest modules in fp32. In a distributed run, every rank must call this.
+    the update back and runs the fewest modules in fp32. Both need every rank of a run to be watched.
     A second call ends the first, as when a notebook's cell is run again.
     """
     if not isinstance(model, nn.Module):
@@ -92,15 +90,11 @@ def watch(
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise InputError(f"optimizer: expected a torch optimizer, not {type(each).__name__}.")
-    if scaler is not None and not isinstance(scaler, GradScaler):
-        raise InputError(f"scaler: expected a torch GradScaler, not {type(scaler).__name__}.")
     if WatchedRun._open is not None:
         WatchedRun._open.close()
     name, folder = type(unwrapped(model)).__name__, None if out is None else Path(out).expanduser()
     if Interception.current is not None:  # under `orchestrate watch` or `check script:`, which has the say
-        return WatchedRun(
-            Session.current or Session(name, "watched", [], folder, on_fault, speaks=False), False
-        )
+        return WatchedRun(Session.current or Session(name, "", [], folder, on_fault, is_a_child=True), False)
     session = Session(name, "watched", sys.argv, folder, on_fault, wandb)
     session.attach(lambda fault: RunStopped(describe_fault(fault)), model, optimizers)
     WatchedRun._open = WatchedRun(session)

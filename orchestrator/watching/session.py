@@ -1,4 +1,4 @@
-"""One watched run: joins the follower to the folder, the terminal and W&B."""
+"""One watched run: joins the adapter to the folder, the terminal and W&B."""
 
 import os
 import re
@@ -11,24 +11,30 @@ from typing import TYPE_CHECKING, Any
 
 from .. import redaction
 from ..errors import InputError, suggestion
-from ..judging.results import Result
+from ..judging.results import Result, Results
 from ..judging.verdicts import FAILURES
 from ..reports import wording
-from ..reports.explanation import describe_fault, describe_fix
+from ..reports.explanation import describe_fault, describe_fix, describe_unseen
 from ..reports.table import paragraph
 from ..running.folders import new_folder
+from ..store import Store
 from ..tracking.beside import RunBeside, require_wandb
 from ..workers.schema.records import Fault, Step
+from ..workers.schema.vocabulary import Ended, OnFault
 from . import fixes
 from .folder import Folder
 
 if TYPE_CHECKING:
-    from ..workers.attach.follower import Follower
-    from ..workers.attach.inquiry import Finding
+    from ..workers.attach.adapter import Adapter
+    from ..workers.attach.responder import Islands
+    from ..workers.watch.probe import Diagnosis
 
-ON_FAULT = ("continue", "stop", "heal")
 _LEAST_PAUSE, _PAUSE_IN_SAVES = 1.0, 200  # between two saves: in seconds, and in the time that one takes
-_FIGURES = re.compile(r"\d[\d.,e+-]*(?=[x% ]|\.$|$)")
+_FIGURES = re.compile(r"(?<= )\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
+
+
+class Stopped(SystemExit):
+    """No Exception, so that a loop which passes over bad batches does not pass over this."""
 
 
 def _is_first_rank() -> bool:
@@ -40,7 +46,7 @@ def _is_first_rank() -> bool:
 
 
 class Session:
-    """Only the first rank writes the folder and speaks."""
+    """Of ranks that are watched together, only the first writes the folder and speaks."""
 
     current: "Session | None" = None
 
@@ -52,41 +58,58 @@ class Session:
         out: Path | None,
         on_fault: str,
         wandb: bool = False,
-        speaks: bool = True,
+        is_a_child: bool = False,
     ) -> None:
-        """Raises InputError before anything is changed. It does not import torch."""
-        if on_fault not in ON_FAULT:
-            raise InputError(f'on_fault: "{on_fault}" is not known. {suggestion(str(on_fault), ON_FAULT)}')
+        """Raises InputError before anything is changed. A child adds its run to its parent's folder."""
+        if on_fault not in list(OnFault):
+            raise InputError(f'on_fault: "{on_fault}" is not known. {suggestion(str(on_fault), OnFault)}')
         redaction.learn(arguments)  # they are not stored, but an error may quote them
         if wandb:
             require_wandb()
         self._shown = out or new_folder(f"watch-{Path(name).stem}")
         self.folder = self._shown.absolute()  # the script may change its directory
         self.result: Result | None = None
-        self._on_fault, self._process = on_fault, os.getpid()
-        self._files = Folder(self.folder, name, recipe) if speaks and _is_first_rank() else None
-        self._wandb = RunBeside(name, self.folder) if wandb and self._files else None
-        self._follower: Follower | None = None
+        self.on_first_step: Callable[[], None] = lambda: None
+        self._name, self._recipe, self._logs, self._is_a_child = name, recipe, wandb, is_a_child
+        self._on_fault, self._process = OnFault(on_fault), os.getpid()
+        self._files: Folder | None = None
+        self._wandb: RunBeside | None = None
+        self._adapter: Adapter | None = None
         self._told: set[str] = set()
-        self._due = 0.0
+        self._due, self._stopped_a_child = 0.0, False
+        if not is_a_child and _is_first_rank():
+            self._open()
 
     def attach(
         self, stop: Callable[[Fault], BaseException], model: Any = None, optimizers: Sequence[Any] = ()
     ) -> None:
-        from ..workers.attach.follower import Follower
+        from ..workers.attach.adapter import Adapter
 
-        self._follower = Follower(self, self._on_fault, stop, model, optimizers)
-        self._follower.interception.install()
+        self._adapter = Adapter(self, self._on_fault, stop, model, optimizers)
+        self._adapter.interception.install()
         Session.current = self
 
     @property
     def fault(self) -> Fault | None:
-        first = self._follower.run.outcome.first if self._follower else None
+        first = self._adapter.responder.first if self._adapter else None
         return first.fault if first else None
 
     @property
     def stopped_it(self) -> bool:
-        return self._follower is not None and self._follower.stop_with is not None
+        return self._stopped_a_child or (self._adapter is not None and self._adapter.stop_with is not None)
+
+    def take_place(self, rank: int, leads: bool, alone: bool) -> None:
+        self.on_first_step()
+        if self._files is None and (leads or (alone and self._is_a_child)):
+            with suppress(InputError):  # a rank that came too late to meet the others has taken it
+                self._open()
+        if self._files is None and (leads or alone):
+            self._shown = self.folder = self.folder.with_name(f"{self.folder.name}-rank-{rank}")
+            self._open()
+
+    def step_folder(self) -> Path:
+        taken = (self.folder / "step").exists()  # by another process of the script
+        return self.folder / (f"step-{os.getpid()}" if taken else "step")
 
     def stepped(self, step: int, record: Step) -> None:
         if time.monotonic() >= self._due:
@@ -94,23 +117,27 @@ class Session:
         if self._wandb and self.result:
             self._wandb.log(step, record, self.result.metrics)
 
-    def found(self, finding: "Finding", healed: bool) -> None:
-        assert finding.fault and self._follower
-        outcome, lines = self._follower.run.outcome, [describe_fault(finding.fault)]
-        if finding.fp32_same_step is not None and not finding.checks:
-            lines.append("In fp32 the step is sound." if finding.fp32_same_step else "It fails in fp32 too.")
-        if outcome.last_failed == finding.fault.step and self._on_fault == "heal":
-            lines.append("Its update was held back.")
-        if healed and outcome.cure:
-            lines.append(f"Healed: from here on, the run has {fixes.in_words(outcome.cure)} in fp32.")
-        elif finding.cure and outcome.cure:
-            lines.append(f"A replay is sound with {fixes.in_words(outcome.cure)} in fp32.")
-        if self._files is None and self._follower.run.peers.size > 1:
+    def found(self, diagnosis: "Diagnosis", cure: "Islands | None", held_back: bool) -> None:
+        assert diagnosis.fault and self._adapter
+        if self._files is None and self._adapter.peers.size > 1:
             return
+        lines = [describe_fault(diagnosis.fault)]
+        if diagnosis.fp32_same_step is not None and diagnosis.ends_the_run:
+            lines.append(
+                "In fp32 the step is sound." if diagnosis.fp32_same_step else "It fails in fp32 too."
+            )
+        if held_back:
+            lines.append("Its update was held back.")
+        if cure and self._adapter.responder.healed:
+            lines.append(f"Healed: from here on, the run has {fixes.in_words(cure)} in fp32.")
+        elif cure:
+            lines.append(f"A replay is sound with {fixes.in_words(cure)} in fp32.")
         self._say(" ".join(lines))
         if self._wandb:
-            self._wandb.alert(wording.place(finding.fault), " ".join(lines))
+            self._wandb.alert(wording.place(diagnosis.fault), " ".join(lines))
         self._save()
+        if self._files:
+            self._files.save_report()
 
     def tell(self, line: str) -> None:
         self._told.add(_FIGURES.sub("", line))
@@ -118,13 +145,18 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """`error` is what ended the run. Never raises."""
-        if os.getpid() != self._process:  # a fork that the script made
+        if os.getpid() != self._process:  # a fork that the script made, or it is closed already
             return
+        self._process = 0
         try:
-            if self._follower:
-                self._follower.finish(error)
+            if self._adapter:
+                self._adapter.finish(error)
                 self._save()
-            self._conclude()
+            elif self._files:
+                self._files.save_unwatched(error)
+            if self._files and not self._is_a_child:
+                self._files.close()  # first, so that a child which was killed counts as lost
+                self._conclude(self._files)
         except Exception as failure:
             self._say(f"The findings could not be completed. {type(failure).__name__}: {failure}")
         finally:
@@ -134,24 +166,26 @@ class Session:
             if self._files:
                 self._files.close()
 
+    def _open(self) -> None:
+        self._files = Folder(self.folder, self._name, self._recipe, joins=self._is_a_child)
+        self._wandb = RunBeside(self._name, self.folder) if self._logs else None
+
     def _save(self) -> None:
-        files, follower, started = self._files, self._follower, time.monotonic()
-        if files is None or follower is None:
-            self._due = float("inf")
+        files, adapter, started = self._files, self._adapter, time.monotonic()
+        if files is None or adapter is None:
             return
-        result = files.save(
-            follower.run.outcome.spec, follower.run.snapshot(), sys.modules["torch"].__version__
-        )
-        if result.verdict in FAILURES or follower.run.outcome.cure:
-            files.save_fix(fixes.fix_of(result, follower.run.outcome, files.plan))
-            result = files.results().finished[0]
+        responder = adapter.responder
+        result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
+        if result.verdict in FAILURES or responder.cure:
+            files.save_fix(fixes.fix_of(result, responder, files.plan))
+            result = files.result()
         self.result = result
         warnings = [*result.warnings, *([result.outlook.message] if result.outlook else [])]
-        if result.verdict in FAILURES and follower.run.outcome.first is None:
+        if result.verdict in FAILURES and responder.first is None:
             warnings.append(result.judgement.reason)
         warnings += [f"{path} could not be written: {why}." for path, why in files.store.unsaved.items()]
         for warning in warnings:
-            if warning not in follower.run.outcome.later:  # which were told as they happened
+            if warning not in responder.later:  # which were told as they happened
                 self._warn(warning, result.measured.step_count)
         self._due = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
 
@@ -163,22 +197,20 @@ class Session:
             if self._wandb:
                 self._wandb.alert("warning", warning)
 
-    def _conclude(self) -> None:
-        result = self.result
-        if self._files is None:
+    def _conclude(self, files: Folder) -> None:
+        results = Results(Store(self.folder))
+        files.save_report()
+        seen = [result for result in results.finished if result.measured.step_count or result.judgement.fault]
+        if not seen:
+            self._say("No training step was seen.")
             return
-        if result is None or not (result.measured.step_count or result.judgement.fault):
-            self._say(
-                "No training step was seen. If the script starts processes of its own, run it with torchrun, "
-                "or call orchestrator.watch in each."
-            )
-            return
-        self._say(f"{wording.title(result.trial)} is {result.verdict}. {result.judgement.reason}")
-        assert self._follower
-        if held := self._follower.run.outcome.held_back:
+        for result in seen:
+            self._say(f"{wording.title(result.trial)} is {result.verdict}. {result.judgement.reason}")
+            _print(*describe_unseen(result), *(describe_fix(result.fix, results) if result.fix else ()))
+            self._stopped_a_child |= result.ended == Ended.STOPPED
+        if self._adapter and (held := self._adapter.responder.held_back):
             self._say(f"{wording.counted(held, 'update')} held back.")
-        lines = describe_fix(result.fix, self._files.results()) if result.fix else ()
-        _print(*lines, f"  Next: {wording.command_line(['orchestrate', 'explain', str(self._shown)])}")
+        _print(f"  Next: {wording.command_line(['orchestrate', 'explain', str(self._shown)])}")
 
     def _say(self, text: str) -> None:
         _print(paragraph(redaction.hidden(text), "orchestrate: ", "  "))
@@ -186,4 +218,5 @@ class Session:
 
 def _print(*lines: str) -> None:
     with suppress(OSError, ValueError):  # a script may have closed stderr
-        print(*redaction.hidden(list(lines)), sep="\n", file=sys.stderr, flush=True)
+        if lines:
+            print(*redaction.hidden(list(lines)), sep="\n", file=sys.stderr, flush=True)

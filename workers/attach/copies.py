@@ -77,6 +77,8 @@ def _own_attributes(module: nn.Module, without_hooks: Collection[int]) -> list[t
         for key, value in vars(module).items()
         if key not in _OF_WRAPPERS and not key.startswith("__composable")
     }
+    if "_trainer" in attributes:  # what Lightning logs may decide what it saves, and when it stops
+        attributes["log"] = attributes["log_dict"] = _log_nothing
     if "_original_forward" in vars(module):  # accelerate's autocast, which a tape brings back
         attributes.pop("forward", None)
     while hasattr(attributes.get("forward"), "_torchdynamo_orig_callable"):
@@ -88,6 +90,10 @@ def _own_attributes(module: nn.Module, without_hooks: Collection[int]) -> list[t
             if key not in without_hooks and not _is_a_wrappers(hook)
         )
     return list((attributes | {table: OrderedDict() for table in _OTHER_HOOKS}).items())
+
+
+def _log_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _is_a_wrappers(hook: Any) -> bool:

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..runtime.tensors import local
-from .listener import Clipping, Listener, Pass, Update
+from ..tap.patches import Patches
+from .events import Clipping, Listener, Pass, Update
 from .models import Roots
 from .recorder import Recorder
 from .scripts import around_import
-from .tape import Source
+from .tape import Constant, Source
 
 _MOST_PASSES = 4096  # that wait for one update
 
@@ -49,10 +49,25 @@ class Interception:
         self.shield = _Shield(self._give_up)
         self.recorder = Recorder(roots, self.shield, self._before_call, listener.around_call)
         self.passes: list[Pass] = []
-        self.backward_error: BaseException | None = None
+        self.backward_error = 0  # its id
         self._listener, self._roots, self._only = listener, roots, list(optimizers)
-        self._thread = threading.get_ident()
-        self._patches: list[tuple[Any, str, Any, Any]] = []
+        self._patches = Patches(
+            {
+                "torch.nn.Module.__call__": self._module_call,
+                "torch.Tensor.backward": self._tensor_backward,
+                "torch.autograd.backward": self._backward,
+                "torch.autograd.grad": self._grad,
+                "torch.compile": self._compile,
+                "torch.optim.Optimizer.__init__": self._new_optimizer,
+                "torch.amp.GradScaler.scale": self._scale,
+                "torch.amp.GradScaler.step": self._scaler_step,
+                "torch.nn.utils.clip_grad._clip_grads_with_norm_": self._clip,
+                "torch.nn.utils.clip_grads_with_norm_": self._clip,
+            }
+        )
+        # The compiler must see the code that it would see unwatched, or it may fuse other ops.
+        self._unpatched, self._aside = self._patches.lifted, self.recorder.stands_aside
+        self._count_at_a_foreign_pass, self.process = -1, os.getpid()
         self._undo = ExitStack()
         self._has_optimizer = bool(optimizers) or _is_optimized(roots)
         self._count = 0  # of the passes so far
@@ -66,23 +81,9 @@ class Interception:
         self._open: Update | None = None
         self._step_frame: FrameType | None = None  # of the optimizer's step that is under way
         self._stepped = False
-        self._lifted = False
 
     def install(self) -> None:
-        for owner, name, replacement in (
-            (nn.Module, "__call__", self._module_call),
-            (Tensor, "backward", self._tensor_backward),
-            (torch.autograd, "backward", self._backward),
-            (torch.autograd, "grad", self._grad),
-            (torch, "compile", self._compile),
-            (Optimizer, "__init__", self._new_optimizer),
-            (GradScaler, "scale", self._scale),
-            (GradScaler, "step", self._scaler_step),
-            (clip_grad, "_clip_grads_with_norm_", self._clip),
-        ):
-            if original := getattr(owner, name, None):
-                self._patches.append((owner, name, original, wraps(original)(replacement(original))))
-        self._set_patches(True)
+        self._patches.apply()
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         # The compiler notes torch's own functions as it is imported, to know them later.
@@ -91,8 +92,7 @@ class Interception:
 
     def remove(self) -> None:
         self.recorder.closed = True
-        self._set_patches(False)
-        self._patches = []
+        self._patches.remove()
         if not self.recorder.busy:
             self.recorder.listen(False)
         if Interception.current is self:
@@ -118,27 +118,14 @@ class Interception:
             self.remove()
             self._listener.gave_up(error)
 
-    def _set_patches(self, on: bool) -> None:
-        for owner, name, original, ours in self._patches:
-            if getattr(owner, name) is (original if on else ours):  # else another patch lies over it
-                setattr(owner, name, ours if on else original)
+    def _follow_this_thread(self) -> None:
+        """A loop may train in any one thread."""
+        self.recorder.thread, self.recorder.listening = threading.get_ident(), False
 
-    @contextmanager
-    def _unpatched(self) -> Iterator[None]:
-        """The compiler must see the code that it would see unwatched, or it may fuse other ops."""
-        lifted, self._lifted = self._lifted, True
-        self._set_patches(False)
-        try:
-            yield
-        finally:
-            self._lifted = lifted
-            self._set_patches(not lifted)
-
-    def _aside(self) -> bool:
-        """Whether a call is none of the loop's own."""
-        if torch.compiler.is_compiling():
-            return True
-        return self.recorder.busy or self.recorder.closed or threading.get_ident() != self._thread
+    def _is_a_new_thread(self) -> bool:
+        """Not one of autograd's or DataParallel's, which work while the recorder is busy."""
+        recorder = self.recorder
+        return threading.get_ident() != recorder.thread and not (recorder.busy or recorder.closed)
 
     # The forward pass.
 
@@ -146,6 +133,9 @@ class Interception:
         recorder = self.recorder
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            may_move = not torch.compiler.is_compiling() and not self._count and self._is_a_new_thread()
+            if may_move and torch.is_grad_enabled() and any(w.requires_grad for w in module.parameters()):
+                self._follow_this_thread()
             if self._aside():
                 if recorder.peeking and not torch.compiler.is_compiling():
                     with self.shield:
@@ -222,6 +212,13 @@ class Interception:
     def _backward(self, original: Any) -> Any:
         def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
             if self._aside():
+                if not torch.compiler.is_compiling() and self._is_a_new_thread():
+                    if (
+                        self._count == self._count_at_a_foreign_pass
+                    ):  # the thread that was followed has paused
+                        self._follow_this_thread()
+                        self.passes, self._used = [], False
+                    self._count_at_a_foreign_pass = self._count
                 return original(tensors, grad_tensors, *args, **kwargs)
             with self._passing(tensors, grad_tensors):
                 original(tensors, grad_tensors, *args, **kwargs)
@@ -248,12 +245,14 @@ class Interception:
         with recorder.paused():
             with self.shield:
                 self._add_pass(_listed(tensors), _listed(gradients))
+                self._listener.before_backward()
             try:
                 yield
             except Exception as error:
-                self.backward_error = error
+                self.backward_error = id(error)
                 raise
             with self.shield:
+                self._listener.after_backward(len(self.passes))
                 if self._witness is None or self._witness.grad is None:
                     weights = self._roots.parameters().values()
                     self._witness = next((weight for weight in weights if weight.grad is not None), None)
@@ -306,7 +305,8 @@ class Interception:
 
     def _clip(self, original: Any) -> Any:
         def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not self._aside() and isinstance(parameters, list):
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            if not self._aside():
                 with self.recorder.paused(), self.shield:
                     clipped = sum(parameter.grad is not None for parameter in parameters)
                     self.clipping = Clipping(float(max_norm), total_norm, clipped)
@@ -376,6 +376,10 @@ class Interception:
             if self.recorder.peeking:  # a compiled function hides the call of the model
                 self._roots.adopt_holders_of(parameters)
                 self.recorder.device = parameters[0].device
+            if not self.passes and (loss := self.recorder.compiled_result) is not None:
+                self.passes = [Pass(self._count, [(Constant(loss, computed=True), None)], loss)]
+                self._count += 1
+            self.recorder.compiled_result = None
             update = Update(optimizer, parameters, self.passes, self._used, clipping=self.clipping)
             if self._scaler is not None:
                 update.loss_scale = self._scaler.get_scale()
@@ -425,10 +429,10 @@ def _innermost(optimizer: Any) -> Optimizer:
     return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def _leave_in_a_fork() -> None:
-    """A data loader's worker inherits the patches, and has nothing to follow."""
-    if Interception.current is not None:
+def leave_in_a_fork() -> None:
+    """A fork inherits the patches, and what was being followed is not its own."""
+    if Interception.current is not None and Interception.current.process != os.getpid():
         Interception.current.remove()
 
 
-os.register_at_fork(after_in_child=_leave_in_a_fork)
+os.register_at_fork(after_in_child=leave_in_a_fork)

@@ -6,7 +6,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from ..diagnosis.tracing import model_line
+from ..diagnosis.source_lines import model_line
 
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 
@@ -22,6 +22,10 @@ def is_compiled(module: nn.Module) -> bool:
     forward = vars(module).get("forward", type(module).forward)
     wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
     return wrapped or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def shares_buffers(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel) and bool(module.broadcast_buffers)
 
 
 def is_passage(module: nn.Module) -> bool:
@@ -54,6 +58,7 @@ class Roots:
         self.forget()
 
     def forget(self) -> None:
+        self.loose: dict[str, Tensor] = {}  # trained, but in no module that is called
         self._name({} if self._given is None else {"model": unwrapped(self._given)})
 
     def holds(self, module: nn.Module) -> bool:
@@ -80,6 +85,17 @@ class Roots:
         if holders:
             self.adopt(min(holders, key=lambda module: len(members(module))))
 
+    def adopt_loose(self, parameters: list[Tensor]) -> None:
+        """Each is named after its variable, if it has one."""
+        known = {*self.parameters().values(), *self.loose.values()}
+        if new := [weight for weight in parameters if weight.grad is not None and weight not in known]:
+            scopes = (scope for frame in _callers() for scope in (frame.f_globals, frame.f_locals))
+            variables = {id(value): name for scope in scopes for name, value in list(scope.items())}
+            for weight in new:
+                name, taken = variables.get(id(weight), ""), self.parameters() | self.loose
+                self.loose[name if name and name not in taken else f"tensor_{len(self.loose)}"] = weight
+            self.version += 1
+
     def _name(self, roots: dict[str, nn.Module]) -> None:
         self._roots = roots
         self.model = nn.Module()
@@ -87,11 +103,13 @@ class Roots:
         if len(roots) == 1:
             (self.model,) = roots.values()
         self.names = members(self.model)
+        held = set(self.parameters().values())
+        self.loose = {name: weight for name, weight in self.loose.items() if weight not in held}
         self.version += 1
 
     @property
     def found(self) -> bool:
-        return bool(self._roots)
+        return bool(self._roots or self.loose)
 
     @property
     def several(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,14 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
-from ..diagnosis.tracing import model_line
+from ..diagnosis.source_lines import model_line
 from ..runtime import randomness
 from ..runtime.tensors import HALF, local, map_tensors, tensors_in
+from ..tap.ops import keep_underneath, seeing_calls
 from .custom_functions import running_function
-from .models import Roots, is_compiled, is_passage, unwrapped
+from .kept_inputs import KeptInputs
+from .models import Roots, is_compiled, is_passage, shares_buffers, unwrapped
 from .tape import HOLE, Call, Constant, Output, Source, outputs_of, results_of
 
 _NO_TENSOR_RESULTS = frozenset(
@@ -33,7 +34,6 @@ _RANDOM = re.compile(
 )
 _WRITING = re.compile(r"[^_]_$|^__(setitem|i(add|sub|mul|truediv))__$")
 _SOFTMAXES = ("cross_entropy", "log_softmax")
-_LARGEST_COPY = 64 * 2**20  # bytes; a larger input is kept by reference
 _MOST_CALLS = 100_000  # with no backward pass, as in an evaluation that keeps its graphs
 _MOST_WITHOUT_GRADIENT = 16  # calls of the model between two updates, as of a target network
 _MOST_SEARCHES = 32  # fruitless ones, for a tensor among the modules' attributes
@@ -54,9 +54,11 @@ class Habits:
     inner_autocast: bool = False  # the model's own code turns it on
     counts_ops: bool = False  # a dispatch mode runs in the model, as for selective checkpointing
     compiles: bool = False
+    under_ddp: bool = False  # which gives every rank the buffers of the first
+    captures: bool = False  # a CUDA graph, whose replays run no Python
 
 
-class Recorder(TorchFunctionMode):
+class Recorder:
     """It listens to torch's functions from the first call of the model to the backward pass."""
 
     def __init__(
@@ -67,14 +69,17 @@ class Recorder(TorchFunctionMode):
         around_call: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         """`shield` goes around each piece of our own work, and swallows its errors."""
-        super().__init__()
+        self._observer, self.inputs = seeing_calls(self._see), KeptInputs()
+        self.thread = threading.get_ident()  # that trains
         self.habits = Habits()
         self.busy = False  # in the model, in a backward pass, or in work of our own
         self.listening = False
         self.closed = False
         self.listens_early = False  # the loop may compute with weights before it calls a module
         self.peeking = True  # at the modules inside the model, until the first update
-        self.failed: tuple[Call, BaseException] | None = None
+        # The call that raised, and the error's id. The error itself would hold the pass's memory.
+        self.failed: tuple[Call, int] | None = None
+        self.compiled_result: Tensor | None = None  # of a compiled function, which may hide a backward pass
         self.inspected: tuple[Output, Tensor] | None = None  # a loss that the loop looked at before backward
         self.device = torch.device("cpu")
         self._roots, self._shield = roots, shield
@@ -90,17 +95,10 @@ class Recorder(TorchFunctionMode):
         self._weights: tuple[int, set[int]] = (0, set())
 
     def listen(self, on: bool) -> None:
-        """Stays below the loop's own modes, which pop whatever is on top, but above a default device."""
         on = on and not self.closed
-        if on == self.listening:
-            return
-        self.listening = on
-        stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-        others = [mode for mode in reversed(stack) if mode is not self]
-        if on:
-            others.insert(sum(isinstance(mode, DeviceContext) for mode in others), self)
-        for mode in others:
-            torch._C._push_on_torch_function_stack(mode)
+        if on != self.listening:
+            self.listening = on
+            keep_underneath(self._observer, on)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -132,6 +130,7 @@ class Recorder(TorchFunctionMode):
             elif self._is_trained(inner):
                 if self.peeking:  # it may have been compiled before anyone watched
                     self.habits.compiles |= any(map(is_compiled, module.modules()))
+                    self.habits.under_ddp |= any(map(shares_buffers, module.modules()))
                 call = self._module_call(inner, args, kwargs)
             elif torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs))):
                 # A loss module or a frozen one is no part of the model, so its ops are recorded one by one.
@@ -146,7 +145,14 @@ class Recorder(TorchFunctionMode):
             if torch.is_grad_enabled():
                 self._before_call()
                 call = self._note(function, None, args, kwargs, random=True)
-        return self._opaque(call, run, args, kwargs)
+        result = self._opaque(call, run, args, kwargs)
+        if call is not None:
+            with self.paused(), self._shield:
+                scalars = (
+                    each for each in outputs_of(result) if each.numel() == 1 and each.is_floating_point()
+                )
+                self.compiled_result = next(scalars, torch.zeros(())).detach().reshape(())
+        return result
 
     def _opaque(self, call: Call | None, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         measured = call is not None and call.module is not None and call.with_gradient
@@ -155,7 +161,7 @@ class Recorder(TorchFunctionMode):
                 with self._measuring() if measured else nullcontext():
                     result = run(*args, **kwargs)
             except Exception as error:
-                self.failed = None if call is None else (call, error)
+                self.failed = None if call is None else (call, id(error))
                 raise
             if call is not None:
                 with self._shield:
@@ -200,9 +206,16 @@ class Recorder(TorchFunctionMode):
         self._module_calls.append(call)
         return call
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.busy or self.closed:
+    def stands_aside(self) -> bool:
+        """Whether a call is none of the loop's own, or one at which nothing may be read or copied."""
+        if torch.compiler.is_compiling() or self.busy or self.closed or threading.get_ident() != self.thread:
+            return True
+        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        self.habits.captures |= capturing
+        return capturing
+
+    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.stands_aside():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if (
@@ -231,7 +244,7 @@ class Recorder(TorchFunctionMode):
                     self._made(call, results_of(func, args, result))
             return result
         except Exception as error:
-            self.failed = None if call is None else (call, error)
+            self.failed = None if call is None else (call, id(error))
             raise
         finally:
             self.busy = False
@@ -336,8 +349,7 @@ class Recorder(TorchFunctionMode):
         if tensor.grad_fn is not None:
             call = self._functions.get(tensor.grad_fn._sequence_nr()) if self._functions else None
             return self._computed(tensor) if call is None else Output(call, tensor.output_nr)
-        small = tensor.numel() * tensor.element_size() <= _LARGEST_COPY
-        constant = Constant(tensor.detach().clone() if small else tensor.detach(), tensor.requires_grad)
+        constant = Constant(self.inputs.keep(tensor), tensor.requires_grad)
         if tensor.requires_grad:  # a gradient may be asked for with respect to it
             self._remember(tensor, constant)
         return constant
@@ -347,7 +359,7 @@ class Recorder(TorchFunctionMode):
         module, read = self._kept_by_a_module(tensor) or (None, _hand_on)
         sources: list[Source] = []
         if module is None:
-            sources = [Constant(tensor.detach(), computed=True)]
+            sources = [Constant(self.inputs.keep(tensor), computed=True)]
         arguments: Any = ((HOLE,) * len(sources), {})
         call = Call(next(self._order), read, module, arguments, sources, "", True, False, self._update)
         call.after = list(self._module_calls)

@@ -8,15 +8,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..diagnosis.moment import Moment
-from .listener import Pass
+from ..runtime.tensors import size_in_bytes
+from .events import Pass
+
+_ROOM_TO_SPARE = 16  # times the weights: for ours, and two checkpoints with Adam's moments
 
 
-def save_step(folder: Path, moment: Moment, passes: list[Pass]) -> None:
+def save_step(folder: Path, moment: Moment) -> None:
     """The folder appears whole or not at all. docs/watch.md describes its files."""
+    if shutil.disk_usage(folder.parent).free < _ROOM_TO_SPARE * size_in_bytes(moment.weights):
+        raise OSError("it could fill the disk, which the run's own checkpoints may need")
     partial = folder.with_name(f".{folder.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
     try:
-        _write(partial, moment, passes)
+        _write(partial, moment, [micro.of for micro in moment.batch])
         partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

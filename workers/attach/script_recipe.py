@@ -48,7 +48,7 @@ class ScriptRecipe:
             raise InputError("it has no torch optimizer, and ended before its own update could be measured")
         taken = replace(taken, steps=taken.steps[:steps], rates=taken.rates[:steps])
         self._name, self._taken = name, taken
-        self._peaks = max(taken.rates, key=max)
+        self._peaks = list(map(max, zip(*taken.rates, strict=False)))
         self._frozen = [name for name, module in taken.model.named_modules() if not module.training]
         self._sums_rows = False
 
@@ -107,9 +107,9 @@ class ScriptRecipe:
     def clip_norm(self) -> float | None:
         return self._taken.clip_norm
 
-    def lr_factor(self, update: int) -> float:
-        rates, peak = self._taken.rates, max(self._peaks)
-        return max(rates[update % len(rates)]) / peak if peak else 1.0
+    def lr_factors(self, update: int) -> list[float]:
+        rates = self._taken.rates[update % len(self._taken.rates)]
+        return [rate / peak if peak else 1.0 for rate, peak in zip(rates, self._peaks, strict=False)]
 
     def data_source(self) -> str:
         return f"the first {len(self._taken.steps):,} steps of {self._name}"

@@ -10,8 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 from ...errors import InputError
 from ...recipes import catalog
 from ..confinement import confine
@@ -19,6 +17,7 @@ from ..confinement.uploads import Uploads
 from ..diagnosis import exceptions
 from ..runtime import randomness
 from ..schema.spec import Spec
+from ..tap.patches import Patches
 from .script_recipe import ScriptRecipe, Taken
 from .scripts import once_imported, run_script
 from .takeover import Taker
@@ -95,7 +94,7 @@ class _Run:
         script, *arguments = confinement.prepared(command_of(self._spec))
         self._uploads = uploads = Uploads()
         taker = Taker(steps, uploads.cut_off_programs, self._keep, self._refuse)
-        torch.compile = _uncompiled
+        Patches({"torch.compile": lambda _: _uncompiled}).apply()
         randomness.seed_host(0)
         try:
             with ExitStack() as stack:
@@ -115,7 +114,7 @@ class _Run:
             return f"it exited with {error.code!r} {when}. Its own arguments go after `--`, or in script.args"
         if "env://" in str(error) or (isinstance(error, KeyError) and "RANK" in str(error)):
             return "it needs torchrun, whereas a trial starts its ranks itself"
-        source = exceptions.raised_at(error, {}, "").source
+        source = exceptions.raised_at(error).source
         reason = f"it raised {exceptions.summary(error).rstrip('.')} ({source}) {when}"
         if _DENIED.search(str(error)):
             where = "by a relative path, or one in its arguments" if mirrored else "where you own the files"

@@ -1,6 +1,7 @@
 """Follows a training script for some steps, and keeps its model, batches and optimizer."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..diagnosis import exceptions
-from ..runtime.tensors import size_in_bytes
+from ..runtime.tensors import is_sharded, size_in_bytes
 from .copies import plain_copy
+from .events import Listener, Pass, Update
 from .interception import Interception
-from .listener import Listener, Pass, Update
+from .loop import precision_of
 from .models import Roots
 from .script_recipe import OptimizerSettings, Taken
-from .subject import is_sharded, precision_of
 from .tape import Setting
 
 _MOST_BYTES = 2**30  # of batches, after which the steps so far have to do
@@ -34,6 +35,7 @@ class Taker(Listener):
         self._wanted, self._roots = wanted, Roots()
         self._training_began, self._keep, self._refuse = training_began, keep, refuse
         self.interception = Interception(self, self._roots)
+        self.interception.recorder.inputs.host_limit = math.inf
         self.taken: Taken | None = None
         self._optimizer: Optimizer | None = None
         self._bytes, self._passed_over_one = 0, False

@@ -4,18 +4,19 @@ A call is either a whole module of the model, or one torch function outside it, 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from ..runtime import randomness
 from ..runtime.tensors import HALF, map_tensors, tensors_in, widen
+from ..tap.ops import unseen_calls
+from ..tap.patches import Patches
 
 HOLE = torch.empty(0, device="meta")  # stands for each tensor in a call's arguments
 
@@ -154,7 +155,7 @@ class Tape:
         With `model_only`, a sum over the modules' outputs stands in for the loss. That still shows a fault of
         the forward pass where the loss cannot be replayed.
         """
-        run = _Run(model, setting, dict(zip(self.batch, batch, strict=True)) if batch else {})
+        run = _Playback(model, setting, dict(zip(self.batch, batch, strict=True)) if batch else {})
         of_the_model = [call for call in self.calls if call.module is not None]
         with run.following_the_format():
             for call in self.calls[: self.calls.index(of_the_model[-1]) + 1] if model_only else self.calls:
@@ -176,7 +177,7 @@ _CASTS = ("half", "bfloat16")
 _RESHAPES = ("view", "reshape")
 
 
-class _Run:
+class _Playback:
     def __init__(self, model: nn.Module, setting: Setting, batch: dict[Constant, Tensor]) -> None:
         self.made: dict[Call, list[Tensor]] = {}
         self._model, self._setting, self._batch = model, setting, batch
@@ -191,12 +192,10 @@ class _Run:
         # A loop may well have autocast on top of 16-bit weights, which none of our modes has.
         self._autocasts = self._compute in HALF if setting.faithful else ambient
 
-    @contextmanager
-    def following_the_format(self) -> Iterator[None]:
+    def following_the_format(self) -> AbstractContextManager[Any]:
         """An autocast in the model's own code takes this run's format, or stays off."""
-        enter = torch.autocast.__enter__
 
-        def follow(context: Any) -> Any:
+        def follow(enter: Any, context: Any) -> Any:
             asked = context._enabled, context.fast_dtype
             if context._enabled:
                 context._enabled = self._autocasts
@@ -206,10 +205,8 @@ class _Run:
             finally:
                 context._enabled, context.fast_dtype = asked
 
-        with ExitStack() as stack:
-            if self._setting.inner_autocast:
-                stack.enter_context(patch.object(torch.autocast, "__enter__", follow))
-            yield
+        following = Patches({"torch.autocast.__enter__": lambda enter: partial(follow, enter)})
+        return following if self._setting.inner_autocast else nullcontext()
 
     def value(self, source: Source) -> Tensor:
         if isinstance(source, Output):
@@ -222,7 +219,7 @@ class _Run:
             dtype = self._compute if value.dtype in HALF or (narrows and not self._ambient) else value.dtype
             device = self._device if value.dim() or not value.is_cpu else value.device
             # A trace should begin at the loop's first call, and not at this copy.
-            with torch._C.DisableTorchFunction():
+            with unseen_calls():
                 is_placed = source in self._batch and not self._setting.faithful  # and so a copy already
                 value = value.to(device, dtype, copy=not is_placed)
             self._constants[source] = value.requires_grad_() if source.needs_gradient else value

@@ -12,9 +12,10 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 from typing import Any
+
+from ..tap.patches import Patches
 
 _MOST_ENTRIES, _LARGEST_COPY, _MOST_COPIED = 20_000, 2**22, 2**27
 _NAMES_A_FOLDER = re.compile(r"(^|_)(HOME|CACHE|DIR|ROOT|PWD)$")
@@ -40,7 +41,7 @@ class Mirror:
         os.chdir(self._inside(places[0]))
         self._move_the_environment()
         sys.addaudithook(self._before)
-        self._follow_torch_save()
+        Patches({"torch.save": self._preparing}).apply()
 
     def moved(self, word: str) -> str:
         """An absolute path, alone or after `=`, as it is in the mirror."""
@@ -110,17 +111,12 @@ class Mirror:
                     if key.isupper() and isinstance(value, str) and key.startswith("HF_"):
                         setattr(module, key, self.moved(value))
 
-    def _follow_torch_save(self) -> None:
-        """It opens its file in C++, of which Python is not told."""
-        if torch := sys.modules.get("torch"):
-            save = torch.save
+    def _preparing(self, save: Any) -> Any:
+        def save_in_the_mirror(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+            self._prepare(f, whole=False, follow=True)
+            save(obj, f, *args, **kwargs)
 
-            @wraps(save)
-            def save_in_the_mirror(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-                self._before("open", (f, "wb", os.O_WRONLY | os.O_TRUNC))
-                save(obj, f, *args, **kwargs)
-
-            torch.save = save_in_the_mirror  # type: ignore[attr-defined]
+        return save_in_the_mirror
 
     def _before(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & _WRITING:

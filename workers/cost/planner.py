@@ -99,7 +99,7 @@ class Planner:
         except CannotRun as limit:
             return _Found(spec, Prediction(reason=str(limit)))
         except Exception as error:
-            source = exceptions.raised_at(error, {}, "").source
+            source = exceptions.raised_at(error).source
             why = exceptions.summary(error)
             if _needs_values(error):
                 why = "it needs the values of its weights or activations"

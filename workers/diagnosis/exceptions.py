@@ -3,6 +3,7 @@
 import errno
 import re
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,31 +11,37 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
 from ...redaction import hidden
+from ..schema.vocabulary import Kind, Phase
 from .origins import Site
-from .tracing import is_model_code
+from .source_lines import is_model_code
 
 _WORDINGS = {
-    "out_of_memory": r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED",
-    "overflow": r"without overflow|value cannot be converted",
-    "unsupported_op": r"not implemented for|unsupported dtype|not supported|only supports|unsafe to autocast"
-    r"|unsupported scalartype|low precision dtypes|does(n't| not) support",
-    "dtype_mismatch": r"same (d|scalar )?type|expected (scalar|d) ?type|mixed dtype|found dtype|dtypes? match"
-    r"|should be the same|expected .*dtype|must have the same|type mismatch",
+    Kind.OUT_OF_MEMORY: r"out of memory|can't allocate memory|not enough memory|bad_alloc"
+    r"|ALLOC_FAILED",
+    Kind.OVERFLOW: r"without overflow|value cannot be converted",
+    Kind.UNSUPPORTED_OP: r"not implemented for|unsupported dtype|not supported|only supports"
+    r"|unsafe to autocast|unsupported scalartype|low precision dtypes|does(n't| not) support",
+    Kind.DTYPE_MISMATCH: r"same (d|scalar )?type|expected (scalar|d) ?type|mixed dtype|found dtype"
+    r"|dtypes? match|should be the same|expected .*dtype|must have the same|type mismatch",
 }
 
 
-def kind_of(error: BaseException) -> str | None:
+def kind_of(error: BaseException) -> Kind | None:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return "out_of_memory"
+        return Kind.OUT_OF_MEMORY
     if isinstance(error, CheckpointError):
-        return "recompute_mismatch"
+        return Kind.RECOMPUTE_MISMATCH
     return next((kind for kind, words in _WORDINGS.items() if re.search(words, str(error), re.I)), None)
+
+
+def lacks_memory(error: BaseException) -> bool:
+    return kind_of(error) == Kind.OUT_OF_MEMORY
 
 
 def lacks_room(error: BaseException) -> bool:
     """In memory, or on the disk that a replay is paged to."""
     full_disk = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return full_disk or kind_of(error) == "out_of_memory"
+    return full_disk or lacks_memory(error)
 
 
 def lost_a_rank(error: BaseException) -> bool:
@@ -46,7 +53,9 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def raised_at(error: BaseException, names: dict[nn.Module, str], phase: str) -> Site:
+def raised_at(
+    error: BaseException, names: Mapping[nn.Module, str] = {}, phase: Phase = Phase.FORWARD
+) -> Site:
     module, source = "", ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")

@@ -23,8 +23,7 @@ class Moment:
 class StateKeeper:
     """Saves the state before every step, cheaply: mostly only that of modules seen to change."""
 
-    def __init__(self, subject: Subject, pager: Pager | None = None) -> None:
-        self._pager = pager or Pager(None)
+    def __init__(self, subject: Subject) -> None:
         self.modules = subject.modules
         self._subject = subject
         self._changing: dict[str, nn.Module] = {}
@@ -41,6 +40,10 @@ class StateKeeper:
         else:
             self._before = read_state(self._changing, device)
         self._steps += 1
+
+    def adopt(self, state: LocalState) -> None:
+        """The state from before a step that had begun when this keeper was made."""
+        self._before = self._whole = state
 
     def _note_changes(self, now: LocalState) -> None:
         if self._whole:
@@ -59,18 +62,18 @@ class StateKeeper:
         now = read_state(self.modules, self._subject.ranks.device)
         return LocalState(then.random, now.buffers | then.buffers, now.attributes | then.attributes)
 
-    def moment(self, step: int, batch: Any) -> Moment | None:
-        """Every rank must ask, before the update. Only rank 0 gets it."""
-        subject = self._subject
-        weights = {}
+    def moment(self, step: int, batch: Any, pager: Pager, wanted: bool) -> Moment | None:
+        """Every rank must ask, before the update."""
+        subject, weights = self._subject, {}
         for name, parameter in subject.parallel.parameters.items():
             whole = subject.parallel.whole(name, parameter.detach())
-            if subject.ranks.first:
-                weights[name] = self._pager.adopt_copy(whole)
-        states = subject.ranks.gather(map_tensors(Tensor.cpu, self.local_state()))
+            if wanted:
+                weights[name] = pager.adopt_copy(whole)
+        own = map_tensors(Tensor.cpu, self.local_state())
+        states = [own] if subject.is_live else subject.ranks.gather(own)
         if subject.parallel.shares_buffers:
             states = [LocalState(state.random, states[0].buffers, state.attributes) for state in states]
-        return Moment(step, batch, weights, states, subject.scaler.scale) if subject.ranks.first else None
+        return Moment(step, batch, weights, states, subject.scaler.scale) if wanted else None
 
     def moment_alone(self, step: int, batch: Any) -> Moment:
         """For a rank that raised, and so cannot ask the others. Sharded weights stay as they were built."""

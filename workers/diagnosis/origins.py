@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.tensors import HALF, dtype_name, floats_in, is_finite, local, map_tensors
 from ..schema import thresholds
 from ..schema.modes import FORMATS
+from ..schema.vocabulary import Kind, Phase
+from ..tap.ops import seeing_ops
 
 _OVERWRITING = ("copy_", "fill_", "zero_")
 
@@ -23,7 +24,7 @@ class Site:
     module: str = ""
     op: str = ""
     source: str = ""
-    phase: str = "forward"
+    phase: Phase = Phase.FORWARD
     call: int = -1  # which call of the forward pass this is, or is the backward of
     in_loss: bool = False  # outside every module
 
@@ -31,7 +32,7 @@ class Site:
 @dataclass(frozen=True)
 class Origin:
     site: Site
-    kind: str
+    kind: Kind
     message: str
     order: int
 
@@ -48,11 +49,10 @@ def peak(tensor: Tensor) -> float:
     return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
 
 
-class OriginTracker(TorchDispatchMode):
+class OriginTracker:
     """A non-finite value that was put there on purpose, such as a mask's -inf, has no origin."""
 
     def __init__(self, locate: Callable[[str], Site], finds_underflows: bool = True) -> None:
-        super().__init__()
         self._finds_underflows = finds_underflows
         self.origins: list[Origin] = []
         self.underflows: list[Origin] = []
@@ -74,13 +74,12 @@ class OriginTracker(TorchDispatchMode):
         origin = self._carried.get(tensor.untyped_storage())
         return origin if origin and not is_finite(tensor) else None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        # A sharded tensor works out its shapes under a fake mode, where there are no values to look at.
-        only_shapes = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        if not self._looks or only_shapes or func.is_view or "empty" in name or name in ("resize_", "set_"):
+    def tracking(self) -> AbstractContextManager[Any]:
+        return seeing_ops(self._see, on_shards=True)
+
+    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
+        if not self._looks or func.is_view or "empty" in name or name in ("resize_", "set_"):
             return func(*args, **kwargs)
         read = floats_in((args[1:] if name in _OVERWRITING else args, {**kwargs, "out": None}))
         tainted = [(origin, tensor) for tensor in read if (origin := self.origin_of(tensor))]
@@ -124,7 +123,7 @@ class OriginTracker(TorchDispatchMode):
             reached = peak(exact)
             how = "reached" if reached > limit.largest else "overflowed on the way to"
             message = f"{how} {amount(reached)}; {limit.label} ends at {amount(limit.largest)}"
-            return self._note(self.origins, name, "overflow", message)
+            return self._note(self.origins, name, Kind.OVERFLOW, message)
         given_nan = any(t.isnan().any() for t in given) or any(map(math.isnan, constants))
         given_inf = any(t.isinf().any() for t in given) or any(map(math.isinf, constants))
         made_nan = bool(output.isnan().any())
@@ -135,7 +134,7 @@ class OriginTracker(TorchDispatchMode):
             "div" in name or name in ("rsqrt", "reciprocal", "log", "pow")
         ):
             message += ", some of them exactly zero"
-        return self._note(self.origins, name, "nonfinite", message)
+        return self._note(self.origins, name, Kind.NONFINITE, message)
 
     def _check_underflow(
         self, func: Any, inputs: Any, index: int, output: Tensor, read: list[Tensor]
@@ -155,8 +154,8 @@ class OriginTracker(TorchDispatchMode):
                 f"flushed {share:.0%} of its values to zero: they are about {typical:.1e}, "
                 f"and fp16 starts at {FORMATS['float16'].smallest:.0e}"
             )
-            self._note(self.underflows, func.overloadpacket.__name__, "underflow", message)
+            self._note(self.underflows, func.overloadpacket.__name__, Kind.UNDERFLOW, message)
 
-    def _note(self, found: list[Origin], op: str, kind: str, message: str) -> Origin:
+    def _note(self, found: list[Origin], op: str, kind: Kind, message: str) -> Origin:
         found.append(Origin(self._locate(op), kind, message, len(found)))
         return found[-1]

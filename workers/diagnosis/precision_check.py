@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from ..emulation import same_masks_in_every_dtype
 from ..precision.policy import Policy
 from ..runtime.module_state import hookable
-from ..runtime.tensors import floats_in, relative_error, sample
+from ..runtime.tensors import floats_in, rounding_error, sample
 from ..schema import thresholds
 from ..schema.gradient_rule import gradients_are_wrong
 from ..schema.records import Fault, GradientCheck
-from .choices import Choices
-from .localise import Finding, silent_fault
+from ..schema.vocabulary import Kind, Phase
+from ..tap.ops import seeing_calls
+from .choices import Choices, FollowedChoices
+from .localise import Located, silent_fault
 from .moment import Moment
 from .replay import Observer, Replayed, Replayer, gradient_error, squared_differences
 from .ruined_inputs import ruined_input
@@ -34,7 +36,7 @@ class ModuleOutputs(Observer):
             if name not in self.samples and (tensors := floats_in(output)):
                 self.samples[name] = sample(tensors[0], 4096)
 
-        with ExitStack() as hooks, self._choices or nullcontext():
+        with ExitStack() as hooks, seeing_calls(self._choices.see) if self._choices else nullcontext():
             for name, module in hookable(model.named_modules()):
                 hooks.enter_context(
                     module.register_forward_hook(lambda _, __, out, name=name: keep(name, out))
@@ -59,7 +61,7 @@ class Floors:
 @dataclass(frozen=True)
 class Comparison:
     check: GradientCheck
-    finding: Finding | None
+    finding: Located | None
     own: Replayed  # the unwrapped pass in the trial's precision
 
 
@@ -88,15 +90,14 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
     error = gradient_error(own.gradients, fp32.gradients, floors.norm)
     underflow, flushed = _flushed(own.gradients, fp32.gradients, floors.gradient)
     if flushed is not None or error > policy.mode.format.gradient_tolerance * thresholds.TRACED_SHARE:
-        replayer.run(moment, policy, ModuleOutputs(choices := Choices()))
-        if choices.made:
-            fp32_outputs = ModuleOutputs(Choices(choices.made, policy.mode.format.output_tolerance))
-            fp32 = replayer.run(moment, replayer.fp32, fp32_outputs)
+        followed, followed_outputs = _with_the_same_choices(replayer, moment, policy) or (fp32, fp32_outputs)
+        if followed.sound and gradient_error(own.gradients, followed.gradients, floors.norm) < error:
+            fp32, fp32_outputs = followed, followed_outputs
             error = gradient_error(own.gradients, fp32.gradients, floors.norm)
             underflow, flushed = _flushed(own.gradients, fp32.gradients, floors.gradient)
     output_error = max(
         (
-            relative_error(outputs.samples.get(name, value), value)
+            rounding_error(outputs.samples.get(name, value), value)
             for name, value in fp32_outputs.samples.items()
         ),
         default=0.0,
@@ -106,15 +107,17 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
         finding = silent_fault(replayer, moment, policy)
     if finding is None and flushed is not None:
         message = "Most of this module's gradient is zero, where in fp32 it is not."
-        finding = Finding(
-            Fault("underflow", flushed, "", "backward", moment.step, "", message), [flushed], diffuse=True
+        finding = Located(
+            Fault(Kind.UNDERFLOW, flushed, "", Phase.BACKWARD, moment.step, "", message),
+            [flushed],
+            diffuse=True,
         )
     if finding is None and error > limits.gradient_tolerance:
         differences = squared_differences(own.gradients, fp32.gradients)
         worst = max(differences, key=differences.__getitem__).rpartition(".")[0]
         message = "No single op explains it; this module's gradient is furthest from fp32."
-        finding = Finding(
-            Fault("drift", worst, "", "backward", moment.step, "", message), [worst], diffuse=True
+        finding = Located(
+            Fault(Kind.DRIFT, worst, "", Phase.BACKWARD, moment.step, "", message), [worst], diffuse=True
         )
     check = GradientCheck(
         moment.step, error, output_error, underflow, flushed, finding.fault if finding else None
@@ -132,8 +135,33 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
 
     wrong = gradients_are_wrong(check, limits) and flushed is None
     if wrong and (fault := ruined_input(replayer, moment, policy, is_about_as_wrong)):
-        finding, check = Finding(fault, [""]), replace(check, precision_fault=fault)
+        finding, check = Located(fault, [""]), replace(check, precision_fault=fault)
     return Comparison(check, finding, own)
+
+
+def _with_the_same_choices(
+    replayer: Replayer, moment: Moment, policy: Policy
+) -> tuple[Replayed, ModuleOutputs] | None:
+    """The step in fp32, taking the trial's side in near ties. None if it makes no choice."""
+    leading, nudged = Choices(), Choices()
+    replayer.run(moment, policy, ModuleOutputs(leading))
+    if not leading.scores:
+        return None
+    replayer.run(_nudged(moment, policy), replayer.fp32, ModuleOutputs(nudged))
+    outputs = ModuleOutputs(FollowedChoices(leading, nudged, policy.mode.format))
+    return replayer.run(moment, replayer.fp32, outputs), outputs
+
+
+def _nudged(moment: Moment, policy: Policy, direction: int = 1) -> Moment:
+    """With each weight moved by about the format's rounding."""
+    size = direction * thresholds.NUDGE_SPACINGS * policy.mode.format.spacing
+    generator = torch.Generator().manual_seed(0)
+    moved = {
+        name: value.float() * (1 + size * (2 * torch.rand(value.shape, generator=generator) - 1))
+        for name, value in moment.weights.items()
+        if value.is_floating_point()
+    }
+    return replace(moment, weights=moment.weights | moved)
 
 
 def _sensitivity(
@@ -144,16 +172,9 @@ def _sensitivity(
     ReLU, max-pooling and depth can make that large in a model that trains well. The weights move one way
     and then the other, so that every near tie falls on its other side once.
     """
-    size, errors = thresholds.NUDGE_SPACINGS * policy.mode.format.spacing, [0.0]
-    for direction in (size, -size):
-        generator = torch.Generator().manual_seed(0)
-        moved = {
-            name: value.float() * (1 + direction * (2 * torch.rand(value.shape, generator=generator) - 1))
-            if value.is_floating_point()
-            else value
-            for name, value in moment.weights.items()
-        }
-        outcome = replayer.run(replace(moment, weights=moved), replayer.fp32)
+    errors = [0.0]
+    for direction in (1, -1):
+        outcome = replayer.run(_nudged(moment, policy, direction), replayer.fp32)
         errors += [gradient_error(outcome.gradients, fp32.gradients, least_norm)] if outcome.sound else []
     return max(errors)
 

@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from ..precision.policy import Policy
 from ..runtime import randomness, ranks
 from ..runtime.module_state import Key, LocalState, read_state, write_state
+from ..runtime.paging import Pager
 from ..runtime.subject import Subject
 from ..runtime.tensors import HALF, is_finite, widen
 from ..schema.modes import MODES
+from . import exceptions
 from .moment import Moment
-from .room import pager_for
+
+_ROUND_STEPS = 16  # a value with no more than four bits, such as 0.75, is taken to be meant
 
 
 class Observer:
@@ -55,23 +58,26 @@ class Replayed:
 
 
 class Replayer:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, pager: Pager | None = None) -> None:
         self._subject, self._rerun = subject, subject.rerun
         policy = Policy.of(subject.spec, subject.ranks.device)
         self.policy = replace(policy, imitated_units=subject.parallel.narrow_units)
         self.fp32 = Policy(MODES["fp32"], subject.ranks.device)
-        self.pager = pager_for(subject)
+        self.pager = pager or Pager(None)
 
     @cached_property
     def model(self) -> nn.Module:
         subject = self._subject
-        with randomness.preserved(subject.ranks.device), ranks.alone():
+        with randomness.preserved(subject.ranks.device), nullcontext() if subject.is_live else ranks.alone():
             model = self._rerun.build()
         model = copy.deepcopy(model) if model is subject.model else model
         self._built: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters():
             self._built[name] = parameter.data = self.pager.adopt(parameter.data)
         self._built_buffers = read_state(dict(model.named_modules()), subject.ranks.device).buffers
+        self._unset_buffers = {
+            (name, key) for name, module in model.named_modules() for key in module._buffers
+        } - self._built_buffers.keys()
         return model
 
     def run(
@@ -81,12 +87,13 @@ class Replayer:
         replayed, model, observer = Replayed(), self.model, observer or Observer()
         scale = moment.loss_scale if policy.mode.scale_loss else 1.0
         with randomness.preserved(policy.device), policy.matmul_precision(), ExitStack() as undo:
-            asked = undo.enter_context(ranks.alone())
+            asked = undo.enter_context(self._rerun.isolated(model))
             try:
                 undo.enter_context(self._holding(moment))
                 self._passes(moment, policy, observer, split, scale, replayed, undo)
             except Exception as error:
-                replayed.error = error
+                # The traceback holds the pass's tensors, and so the memory that has just run out.
+                replayed.error = MemoryError(str(error)) if exceptions.lacks_memory(error) else error
                 return replayed
             replayed.looked_for_ranks = asked.called
             gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
@@ -126,7 +133,11 @@ class Replayer:
         parts = self._rerun.parts(moment.batch, len(states))
         count = len(parts) // len(states)
         for rank, state in enumerate(states):
-            write_state(modules, self._widened(state, policy), policy.device)
+            for name, key in (
+                self._unset_buffers - state.buffers.keys()
+            ):  # an earlier replay may have made them
+                modules[name]._buffers[key] = None
+            write_state(modules, self.widened(state, policy), policy.device)
             if rank == 0:
                 model.to(policy.device)
                 for handle in policy.apply(model):
@@ -149,15 +160,33 @@ class Replayer:
                 replayed.buffers = after.buffers
                 replayed.drew_random_numbers = not randomness.same(after.random, state.random)
 
-    def _widened(self, state: LocalState, policy: Policy) -> LocalState:
+    def widened(self, state: LocalState, policy: Policy) -> LocalState:
         """A constant buffer, such as a table of positions, gets back the digits that the cast took."""
         buffers = {}
         for key, value in state.buffers.items():
             built = self._built_buffers.get(key)
             constant = built is not None and value.dtype in HALF and torch.equal(built.to(value), value)
-            buffers[key] = built if constant and built is not None else widen(value)
+            if constant and self._subject.is_live:
+                built = _as_if_unrounded(value)
+            buffers[key] = widen(built if constant else value)
         attributes = state.attributes if policy is self.policy else widen(state.attributes)
         return LocalState(state.random, buffers, attributes)
+
+
+def _as_if_unrounded(values: Tensor) -> Tensor:
+    """A user's own cast left no digits to give back. Any others show as well whether they matter."""
+    exact, spacing = values.float(), torch.finfo(values.dtype).eps
+    if values.layout != torch.strided:
+        return exact
+    mantissa = exact.frexp().mantissa.nan_to_num(0.0, 0.0, 0.0)
+    is_round = (mantissa * _ROUND_STEPS).frac() == 0
+    if (is_round | ((exact.frac() == 0) & (exact.abs() <= 2 / spacing))).all():  # such as masks and counts
+        return exact
+    shares = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
+        exact.device
+    )
+    moved = exact * (1 + spacing * (shares - 0.5))
+    return moved.where(~is_round & (moved.to(values.dtype) == values), exact)
 
 
 def gradient_error(actual: dict[str, Tensor], expected: dict[str, Tensor], least_norm: float = 0.0) -> float:

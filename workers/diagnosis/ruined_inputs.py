@@ -7,16 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..precision import inputs
 from ..precision.policy import Policy
 from ..runtime.tensors import HALF, floats_in, map_tensors, named_tensors, tensors_in
 from ..schema.records import INPUT, Fault
+from ..schema.vocabulary import Kind, Phase
+from ..tap.ops import seeing_calls
 from .moment import Moment
 from .origins import amount, peak
 from .replay import Observer, Replayed, Replayer
-from .tracing import model_line
+from .source_lines import model_line
 
 _MOST_TRIED = 8
 
@@ -49,25 +50,25 @@ def _fault(name: str, exact: Tensor, rounded: Tensor, policy: Policy, step: int,
     limit = policy.mode.format
     start = f'The batch\'s "{name}" reaches {amount(peak(exact))}, and is cast with the weights'
     if peak(exact) > limit.largest:
-        kind, message = "overflow", f"{start}; {limit.label} ends at {amount(limit.largest)}."
+        kind, message = Kind.OVERFLOW, f"{start}; {limit.label} ends at {amount(limit.largest)}."
     else:
         kind, message = (
-            "drift",
+            Kind.DRIFT,
             f"{start}. In {limit.label} it is off by up to {amount(peak(rounded - exact))}.",
         )
-    return Fault(kind, "", INPUT, "forward", step, source, message, name)
+    return Fault(kind, "", INPUT, Phase.FORWARD, step, source, message, name)
 
 
-class _FirstUse(Observer, TorchFunctionMode):
+class _FirstUse(Observer):
     source = ""
 
     @contextmanager
     def forward(self, model: nn.Module) -> Iterator[None]:
-        with self:
+        with seeing_calls(self._see):
             yield
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         if not self.source and floats_in(result) and any(map(inputs.is_marked, tensors_in((args, kwargs)))):
             self.source = model_line(sys._getframe())
         return result

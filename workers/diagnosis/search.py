@@ -12,7 +12,7 @@ from ..precision.islands import contains, is_container, select
 from ..precision.policy import Policy
 from ..runtime.tensors import is_finite
 from ..schema.gradient_rule import gradients_are_wrong
-from .localise import Finding, loud_fault
+from .localise import Located, loud_fault
 from .moment import Moment
 from .precision_check import Floors, compare_with_fp32
 from .replay import Observer, Replayer
@@ -21,7 +21,7 @@ _MOST_ROUNDS = 200
 _CANDIDATES = 6
 _MERGE_GROWTH = 1.25  # one parent replaces several modules if it has at most so many times their parameters
 
-Trouble = Callable[[list[str]], Finding | None]
+Trouble = Callable[[list[str]], Located | None]
 
 
 class _ForwardOnly(Observer):
@@ -44,7 +44,7 @@ def modules_that_cure(
         change: dict[str, Any] = {key: kept + names}
         return replace(replayer.policy, **change)
 
-    def trouble_with(names: list[str]) -> Finding | None:
+    def trouble_with(names: list[str]) -> Located | None:
         return trouble(replayer, moment, policy_with(names), floors)
 
     def gives_a_loss(names: list[str]) -> bool:
@@ -55,7 +55,7 @@ def modules_that_cure(
     return None if found is None else list(select(replayer.model, kept + found))
 
 
-def trouble(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) -> Finding | None:
+def trouble(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) -> Located | None:
     """What is wrong with the step under that policy, if anything."""
     start = moment.loss_scale
     # The scaler would find a scale that works, so the search must too.
@@ -76,10 +76,10 @@ class _Search:
     ) -> None:
         self._modules = dict(model.named_modules())
         self._kept = list(select(model, kept))
-        self._known: dict[frozenset[str], Finding | None] = {}
+        self._known: dict[frozenset[str], Located | None] = {}
         self._replay, self._gives_a_loss = trouble, gives_a_loss
 
-    def _trouble(self, names: list[str]) -> Finding | None:
+    def _trouble(self, names: list[str]) -> Located | None:
         if frozenset(names) not in self._known:
             self._known[frozenset(names)] = self._replay(names)
         return self._known[frozenset(names)]
@@ -108,7 +108,7 @@ class _Search:
             chosen = _with(chosen, next(moved, candidates[0]))
         return None
 
-    def _candidates(self, finding: Finding, chosen: list[str]) -> list[str]:
+    def _candidates(self, finding: Located, chosen: list[str]) -> list[str]:
         """The module at fault, then the cheapest of those that fed it and those that hold it."""
         blamed, *others = finding.suspects
         around = sorted({*others[:3], *_parents(blamed)}, key=lambda name: (self._size([name]), name))
@@ -144,7 +144,7 @@ class _Search:
         return chosen
 
 
-def _place(finding: Finding) -> tuple[str, ...]:
+def _place(finding: Located) -> tuple[str, ...]:
     fault = finding.fault
     return fault.module, fault.source, fault.op, fault.phase, fault.kind
 

@@ -6,31 +6,30 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.module_state import hookable
 from ..runtime.tensors import floats_in, sample, tensors_in
+from ..schema.vocabulary import Phase
+from ..tap.ops import seeing_calls
 from .origins import Origin, OriginTracker, Site
 from .replay import Observer
-
-_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
+from .source_lines import is_model_code, model_line
 
 
 @dataclass
-class Call:
+class TracedCall:
     site: Site
     key: tuple[Any, ...]  # the same for the same call in a pass of another precision
     inputs: list[tuple[int, torch.dtype]]  # the call that made each input, or -1, and its dtype
     dtype: torch.dtype | None = None
     values: Tensor | None = None  # a sample of the output
+    is_view: bool = False  # of an input, so it rounded nothing
     finished: bool = False
     parents: list[int] = field(init=False)
 
@@ -38,15 +37,8 @@ class Call:
         self.parents = [index for index, _ in self.inputs if index >= 0]
 
 
-def is_model_code(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_THE_MODEL)
-
-
-def model_line(frame: FrameType | None) -> str:
-    """The innermost line that is neither torch's nor ours."""
-    while frame is not None and not is_model_code(frame):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _line_in_backward() -> str:
@@ -58,35 +50,34 @@ def _line_in_backward() -> str:
     return ""
 
 
-class Trace(Observer, TorchFunctionMode):
+class Trace(Observer):
     def __init__(self, follow_origins: bool = True, loud: bool = False, to_the_end: bool = True) -> None:
         """`loud` looks only for what is not finite. Without `to_the_end`, such a loss ends the replay."""
-        super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[TracedCall] = []
         self.tracker = OriginTracker(self._locate, finds_underflows=not loud)
         self.loss_origin: Origin | None = None
         self.gradient_origin: Origin | None = None
-        self.phase = "forward"
+        self.phase = Phase.FORWARD
         self._follow_origins, self._to_the_end = follow_origins, to_the_end
         self._modules: list[str] = []
         self._seen: Counter[tuple[str, ...]] = Counter()
         self._made_by = WeakIdKeyDictionary()
         self._last_nodes: list[int] = []  # autograd's node counter after each call
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", "size", "dim", "numel", "is_floating_point", "__hash__"):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         place = (self._modules[-1] if self._modules else "", name.strip("_"), model_line(sys._getframe()))
         self._seen[place] += 1
         given = list(tensors_in((args, kwargs)))
         inputs = [(self._made_by.get(tensor, -1), tensor.dtype) for tensor in given]
-        call = Call(
+        call = TracedCall(
             Site(*place, call=len(self.calls), in_loss=not self._modules), (*place, self._seen[place]), inputs
         )
         self.calls.append(call)
         try:
-            result = func(*args, **(kwargs or {}))
+            result = func(*args, **kwargs)
         finally:
             self._last_nodes.append(torch.autograd._get_sequence_nr())
         call.finished = True
@@ -95,32 +86,33 @@ class Trace(Observer, TorchFunctionMode):
             self._made_by[output] = call.site.call
         if outputs:
             call.dtype = outputs[0].dtype
+            call.is_view = outputs[0]._is_view() and any(outputs[0]._base is _base(t) for t in given)
         if "empty" not in name and floats_in(outputs[:1]):
             with self.tracker.looking_away():
                 call.values = sample(outputs[0])
         return result
 
     def _locate(self, kernel: str) -> Site:
-        if self.phase == "forward":
+        if self.phase == Phase.FORWARD:
             return self.calls[-1].site if self.calls else Site(op=kernel)
         node = torch._C._current_autograd_node()
         index = len(self.calls) if node is None else bisect_right(self._last_nodes, node._sequence_nr())
         site = self.calls[index].site if index < len(self.calls) else Site(op=kernel)
         if isinstance(node, BackwardCFunction):  # a custom function's backward has lines of its own
             site = replace(site, op=kernel.strip("_"), source=_line_in_backward() or site.source)
-        return replace(site, phase="backward")
+        return replace(site, phase=Phase.BACKWARD)
 
     @contextmanager
     def forward(self, model: nn.Module) -> Iterator[None]:
-        self.phase = "forward"
+        self.phase = Phase.FORWARD
         with ExitStack() as stack:
             for name, module in hookable(model.named_modules()):
                 enter = lambda *_, name=name: self._modules.append(name)  # noqa: E731
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if self._follow_origins:
-                stack.enter_context(self.tracker)
-            with self:
+                stack.enter_context(self.tracker.tracking())
+            with seeing_calls(self._see):
                 yield
 
     def _leave(self, *_: Any) -> None:
@@ -128,10 +120,10 @@ class Trace(Observer, TorchFunctionMode):
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self.phase = "backward"
+        self.phase = Phase.BACKWARD
         with ExitStack() as stack:
             if self._follow_origins:
-                stack.enter_context(self.tracker)
+                stack.enter_context(self.tracker.tracking())
             yield
 
     def wants_backward(self, loss: Tensor) -> bool:
@@ -143,7 +135,7 @@ class Trace(Observer, TorchFunctionMode):
         origins = filter(None, map(self.tracker.origin_of, gradients))
         self.gradient_origin = min(origins, key=lambda origin: origin.order, default=None)
 
-    def ancestors(self, index: int, depth: int) -> list[Call]:
+    def ancestors(self, index: int, depth: int) -> list[TracedCall]:
         """The calls that fed into one, nearest first."""
         found, level = {index: self.calls[index]}, [index]
         for _ in range(depth):

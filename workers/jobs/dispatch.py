@@ -12,6 +12,7 @@ from ..diagnosis import exceptions
 from ..schema.environment import LIBRARY_DEFAULTS
 from ..schema.messages import Event, Failure, InspectRequest, Job, PlanRequest, Reply, SearchRequest
 from ..schema.records import Fault, Measurements
+from ..schema.vocabulary import Kind, Status
 from .activity import reporting_activity
 from .inspect import inspect_recipe
 from .predict import plan
@@ -49,21 +50,21 @@ def run_job(job: Job, report: Callable[[Event], None] = lambda event: None) -> R
     try:
         train(job, request, measured, report)
     except CannotRun as limit:
-        measured.status, measured.reason = "skipped", str(limit)
+        measured.status, measured.reason = Status.SKIPPED, str(limit)
     except (Exception, SystemExit) as error:
         failure = _failure(error)
-        measured.status, measured.reason = "error", failure.reason
+        measured.status, measured.reason = Status.ERROR, failure.reason
         measured.traceback, measured.bad_input = failure.traceback, failure.bad_input
         if failure.out_of_memory:
-            measured.status, measured.fault = "failed", Fault("out_of_memory", message=failure.reason)
+            measured.status, measured.fault = Status.FAILED, Fault(Kind.OUT_OF_MEMORY, message=failure.reason)
     return measured
 
 
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, InputError | CannotRun):
         return Failure(str(error), bad_input=isinstance(error, InputError))
-    reason, out_of_memory = exceptions.summary(error), exceptions.kind_of(error) == "out_of_memory"
-    source = exceptions.raised_at(error, {}, "").source
+    reason, out_of_memory = exceptions.summary(error), exceptions.kind_of(error) == Kind.OUT_OF_MEMORY
+    source = exceptions.raised_at(error).source
     if source and not out_of_memory:
         reason += f" ({source})"
     return Failure(reason, "".join(traceback.format_exception(error)), out_of_memory=out_of_memory)

@@ -10,16 +10,19 @@ from typing import Any
 
 from ..emulation import emulate_cuda
 from ..precision.policy import Policy
-from ..probes.cadence import Cadence, Never
-from ..probes.watch import Watch
+from ..probes import PROBES
 from ..runtime import randomness, ranks
+from ..runtime.batch_rows import rows
 from ..schema.messages import Event, Job, Stepped, TrainRequest, Validated
 from ..schema.records import Measurements
 from ..schema.thresholds import comparison_window
+from ..schema.vocabulary import Phase, Status
 from ..training import assembly, batches
 from ..training.checkpoints import Checkpoints, require_writable
 from ..training.core import Trainer
 from ..training.validation import validate
+from ..watch.schedules import NOISE_RUN, TRIAL
+from ..watch.watch import Watch
 from .export import export_weights
 from .recipes import load_recipe
 
@@ -33,7 +36,7 @@ def train(job: Job, request: TrainRequest, measured: Measurements, report: Repor
         require_writable(folder)
     with started(job, measured, folder, report) as trial:
         trial.run()
-        if folder and job.spec.train.save_weights and measured.status == "finished":
+        if folder and job.spec.train.save_weights and measured.status == Status.FINISHED:
             export_weights(trial.trainer, folder)
 
 
@@ -54,7 +57,7 @@ class TrialLoop:
         self.trainer, self.measured, self._report = trainer, measured, report
         self._train = trainer.spec.train
         self.stream = batches.BatchStream(trainer.recipe, trainer.spec)
-        self.watch = Watch(trainer, measured, Never() if trainer.spec.replica else Cadence())
+        self.watch = Watch(trainer, PROBES, NOISE_RUN if trainer.spec.replica else TRIAL, measured)
         self._share_random_state()
         self._first_random, self._first_batch = randomness.capture(trainer.ranks.device), None
         self._checkpoints = Checkpoints(trainer, folder) if folder and self._train.checkpoint_every else None
@@ -94,13 +97,13 @@ class TrialLoop:
         # A repair may be needed on one rank alone.
         for warning in next(filter(None, self.trainer.ranks.gather(self.trainer.parallel.warnings)), []):
             measured.warn(warning)
-        self.watch.finish()
+        self.watch.complete(measured)
         self._try_first_batch_again()
 
     def _draw(self, step: int) -> Any:
         batch = next(self.stream)
         if step == 0:
-            self._first_batch = batch
+            self._first_batch, self.measured.batch_size = batch, rows(batch)
         return batch
 
     def _step(self, step: int, batch: Any, last: bool) -> None:
@@ -110,8 +113,8 @@ class TrialLoop:
         self._share_random_state()
         self.watch.before_step(step, batch, last)
         self.trainer.step(batch, self.watch)
-        assert self.watch.last_step
-        self._report(Stepped(step, self.watch.last_step))
+        assert self.watch.history.last
+        self._report(Stepped(step, self.watch.history.last))
         if every and self.measured.fault is None and ((step + 1) % every == 0 or last):
             self._validate(step + 1)
 
@@ -134,7 +137,7 @@ class TrialLoop:
         return limit is not None and self.trainer.ranks.any(time.monotonic() - self._started >= limit)
 
     def _validate(self, steps_done: int) -> None:
-        self.trainer.phase = "forward"
+        self.trainer.phase = Phase.FORWARD
         values = validate(self.trainer)
         self.watch.validated(steps_done, values)
         self._report(Validated(steps_done, values))

@@ -1,5 +1,6 @@
 """Checks that wrapping changed neither gradients nor buffers, and that ranks hold the same model."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,10 +13,11 @@ from ..diagnosis.replay import Observer, Replayed, Replayer, gradient_error, nor
 from ..runtime.module_state import Key, LocalState
 from ..runtime.paging import Pager
 from ..runtime.subject import Subject
-from ..runtime.tensors import floats_in, local, relative_error
+from ..runtime.tensors import local, relative_error
 from ..schema import thresholds
 from ..schema.modes import FORMATS
 from ..schema.records import Fault
+from ..schema.vocabulary import Kind, Phase
 
 
 def collect_gradients(subject: Subject, pager: Pager) -> dict[str, Tensor]:
@@ -46,7 +48,9 @@ def drifted_ranks(subject: Subject, step: int) -> Fault | None:
             first = everyone[rank % parts][index]
             if abs(theirs[index] - first) > thresholds.RANKS_APART * abs(first):
                 message = f"Ranks {rank % parts} and {rank} no longer hold the same {name}."
-                return Fault("shard_mismatch", name.rpartition(".")[0], "", "optimizer", step, "", message)
+                return Fault(
+                    Kind.SHARD_MISMATCH, name.rpartition(".")[0], "", Phase.OPTIMIZER, step, "", message
+                )
     return None
 
 
@@ -60,21 +64,29 @@ def recomputation_fault(subject: Subject, step: int) -> Fault | None:
     )
     code = getattr(type(module).forward, "__code__", None)
     source = f"{code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}" if code else ""
-    return Fault("recompute_mismatch", subject.names[module], "forward", "backward", step, source, message)
+    return Fault(
+        Kind.RECOMPUTE_MISMATCH, subject.names[module], Phase.FORWARD, Phase.BACKWARD, step, source, message
+    )
+
+
+def _fingerprint(buffer: Tensor) -> int:
+    """Of its bytes. A sum would not do: the counts of equally many rows add up to the same."""
+    return zlib.crc32(local(buffer.detach()).flatten().cpu().contiguous().view(torch.uint8).numpy().data)
 
 
 def overwritten_buffer(subject: Subject) -> str | None:
     """A warning where ranks update a buffer differently, and only rank 0's is kept. Every rank must ask."""
-    sums = {
-        f"{name}.{key}".lstrip("."): _checksum(buffer)
+    prints = {
+        f"{name}.{key}".lstrip("."): _fingerprint(buffer)
         for module, name in subject.names.items()
         if not isinstance(module, nn.modules.batchnorm._NormBase)  # these have a warning of their own
         for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set and floats_in(buffer)
+        if buffer is not None and key not in module._non_persistent_buffers_set and buffer.numel()
+        if not buffer.is_meta
     }
-    everyone = subject.ranks.gather(sums)
+    everyone = subject.ranks.gather(prints)
     for name, first in everyone[0].items():
-        if any(abs(theirs.get(name, first) - first) > thresholds.RANKS_APART * first for theirs in everyone):
+        if any(theirs.get(name, first) != first for theirs in everyone):
             return (
                 f"Each rank updates the buffer {name} from its own rows, and only rank 0's is kept, so it is "
                 "not what one process would have. Sum its update over the ranks."
@@ -148,7 +160,7 @@ class Equivalence:
             differences = squared_differences(gradients, unwrapped.gradients)
             name = max(differences, key=differences.__getitem__)
             message = f"Gradients differ from the unwrapped model's by {error:.1%}, most of all in {name}."
-            fault: Fault | None = self._fault(name.rpartition(".")[0], "backward", moment, message)
+            fault: Fault | None = self._fault(name.rpartition(".")[0], Phase.BACKWARD, moment, message)
         else:
             fault = self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
         if fault and not self._repeats(moment, unwrapped):
@@ -168,7 +180,7 @@ class Equivalence:
             f"are {norm(gradients) / (norm(whole.gradients) or 1):.2f} times as large. Use "
             "torch.distributed.nn.functional, whose collectives have a backward."
         )
-        return Fault("shard_mismatch", "", op, "backward", moment.step, source, message)
+        return Fault(Kind.SHARD_MISMATCH, "", op, Phase.BACKWARD, moment.step, source, message)
 
     def _repeats(self, moment: Moment, first: Replayed) -> bool:
         writes = _Writes()
@@ -179,13 +191,13 @@ class Equivalence:
         on_gpu = self._subject.ranks.device.type == "cuda"
         noise = self._tolerance * thresholds.REPEAT_SHARE if on_gpu else thresholds.REPEAT_ERROR_ON_A_CPU
         return gradient_error(again.gradients, first.gradients) <= noise and all(
-            relative_error(again.buffers.get(key, value).double(), value.double()) <= noise
+            relative_error(again.buffers.get(key, value), value, thresholds.NOISE_ON_ZEROS) <= noise
             for key, value in first.buffers.items()
             if not value.is_sparse
         )
 
-    def _fault(self, module: str, phase: str, moment: Moment, message: str) -> Fault:
-        kind = "recompute_mismatch" if self._subject.spec.wrap.shard == "none" else "shard_mismatch"
+    def _fault(self, module: str, phase: Phase, moment: Moment, message: str) -> Fault:
+        kind = Kind.RECOMPUTE_MISMATCH if self._subject.spec.wrap.shard == "none" else Kind.SHARD_MISMATCH
         return Fault(kind, module, "", phase, moment.step, "", message)
 
     def _warn_of_split(self, differs: bool, error: float) -> None:
@@ -206,9 +218,9 @@ class Equivalence:
             actual = modules[name]._buffers.get(key)
             if actual is None or actual.is_sparse or (unwrapped.looked_for_ranks and len(moment.ranks) > 1):
                 continue
-            if relative_error(actual.double(), expected.double()) > self._tolerance:
+            if relative_error(actual, expected, thresholds.NOISE_ON_ZEROS) > self._tolerance:
                 return self._fault(
-                    name, "forward", moment, f"Its buffer {key} differs from the unwrapped model's."
+                    name, Phase.FORWARD, moment, f"Its buffer {key} differs from the unwrapped model's."
                 )
         return None
 
@@ -231,6 +243,6 @@ class Equivalence:
         name, key = apart[0]
         if together.sound and gradient_error(unwrapped.gradients, together.gradients) > self._tolerance:
             message = f"Each rank updates its own buffer {key}, so they train different models."
-            return Fault("shard_mismatch", name, "", "forward", moment.step, "", message)
+            return Fault(Kind.SHARD_MISMATCH, name, "", Phase.FORWARD, moment.step, "", message)
         self.warnings.append(f"Each rank keeps its own {name}.{key}; only rank 0's would be saved.")
         return None

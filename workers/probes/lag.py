@@ -6,53 +6,56 @@ added to it. Nothing is lost: the loss lags, and then catches up.
 """
 
 import math
-from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..diagnosis.moment import Moment, StateKeeper
-from ..diagnosis.replay import Replayer
+from ..diagnosis.moment import Moment
 from ..runtime.readout import read_numbers
 from ..runtime.subject import Subject
 from ..runtime.tensors import HALF, local, sample
 from ..schema import thresholds
 from ..schema.modes import MODES
+from ..watch.probe import Found, Probe
+from ..watch.watch import Watch
 
 _MOST_REPLAYS = 6
 
 
-class Lag:
-    """Every rank must make one, before the first update, and call it."""
-
-    def __init__(self, subject: Subject, states: StateKeeper, replayer: Replayer) -> None:
-        self._subject, self._states, self._replayer = subject, states, replayer
-        self._dtype = replayer.policy.compute
+class Lag(Probe):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        subject, self._dtype = self.subject, watch.replays.replayer.policy.compute
         self._steps = subject.spec.train.step_limit or 0
         may_lag = self._dtype in HALF and self._steps > 0 and not subject.spec.replica
-        self.on_the_grid = may_lag and _starts_on_the_grid(subject, self._dtype)
-        self._adapts = may_lag and _has_fresh_adapters(subject)
+        watch.starts_on_the_grid = may_lag and _starts_on_the_grid(subject, self._dtype)
+        self._adapts = may_lag and not subject.is_live and _has_fresh_adapters(subject)
 
-    def is_due(self, step: int) -> bool:
+    def applies(self) -> bool:
+        return not self.subject.is_live and (self._adapts or self.watch.starts_on_the_grid)
+
+    def is_due(self) -> bool:
         """At the steps whose losses are compared with the twin's."""
-        window = thresholds.comparison_window(self._steps)
+        window, step = thresholds.comparison_window(self._steps), self.watch.step
         if self._adapts:
             return step in range(
                 self._steps - 1, self._steps - 1 - window, -math.ceil(window / _MOST_REPLAYS)
             )
-        return self.on_the_grid and step >= self._steps - window
+        return step >= self._steps - window
 
-    def measure(self, step: int, batch: Any, loss: float) -> float:
-        if not self._adapts:
-            return _from_rounded_weights(self._subject, self._dtype)
-        moment, exact = self._states.moment(step, batch), None
-        with suppress(OSError), self._replayer.pager.paging():  # a comparison will tell of a full disk
-            exact = self._loss_in_fp32(moment) if moment else None
-        return self._subject.ranks.from_first(0.0 if exact is None else loss - exact)
+    def look(self) -> Found:
+        watch, replays = self.watch, self.watch.replays
+        if self._adapts:
+            replays.hold(watch.step, watch.batch)
+            exact = replays.ask(self._loss_in_fp32)[0]
+            self.measured.lags.add(watch.step, 0.0 if exact is None else watch.loss - exact)
+        else:
+            self.measured.lags.add(watch.step, _from_rounded_weights(self.subject, self._dtype))
+        return ()
 
     def _loss_in_fp32(self, moment: Moment) -> float | None:
-        replayed = self._replayer.run(moment, self._replayer.fp32)
+        replayer = self.watch.replays.replayer
+        replayed = replayer.run(moment, replayer.fp32)
         return replayed.loss if replayed.sound else None
 
 

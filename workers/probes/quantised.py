@@ -1,11 +1,11 @@
 """Sets each quantised product beside the exact product of the same operands, while the step runs."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from ..precision.quantised import products, rounding
 from ..precision.quantised.choice import sizes_of
 from ..precision.quantised.layers import quantised_in
 from ..precision.quantised.products import Multiplied
-from ..runtime.subject import Subject
 from ..schema import thresholds
 from ..schema.modes import MODES
 from ..schema.quantisations import FORWARD, OPERANDS, QUANTISATIONS, WEIGHT_GRADIENT, Cast, Quantisation
-from ..schema.records import Measurements, ProductCheck, Quantised
+from ..schema.records import ProductCheck, Quantised
+from ..watch.probe import At, Found, Probe
+from ..watch.schedules import Pace
+from ..watch.watch import Watch
 
 _SAMPLED_ROWS = 96
 _ROUNDING_ERROR = 0.21  # the relative error of rounding, as a root mean square, over the spacing at 1
@@ -30,53 +32,47 @@ _AXES = {  # of each tensor as the layer holds it
 }
 
 
-class ProductErrors:
-    """Does nothing in a mode that is not quantised."""
+class Products(Probe):
+    check, pace, at = "products", Pace.RANGES, At.PASSES
 
-    def __init__(self, subject: Subject) -> None:
-        self._ranks, self._layers = subject.ranks, quantised_in(subject.model)
-        self._mode = MODES[subject.spec.precision].quantised
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        self._mode, layers = (
+            MODES[self.subject.spec.precision].quantised or "",
+            quantised_in(self.subject.model),
+        )
         self._seen: list[ProductCheck] = []
-        self._looked = False
-
-    @contextmanager
-    def looking(self, step: int, wanted: bool) -> Iterator[None]:
-        """Around a step's forward and backward passes."""
-        self._looked = wanted and self._mode is not None
-        if not self._looked:
-            yield
-            return
-        recipe = QUANTISATIONS[self._mode or ""]
-
-        def look(multiplied: Multiplied) -> None:
-            if found := check(multiplied, recipe, step):
-                self._seen.append(found)
-
-        with products.observed(look):
-            yield
-
-    def add_to(self, measured: Measurements) -> None:
-        """Before the first step, and after each backward pass. Every rank must ask."""
-        if self._layers is None or self._mode is None:
-            return
-        if measured.quantised is None:
-            sizes = {name: math.prod(sizes_of(layer)) for name, layer in self._layers.taken.items()}
-            measured.quantised = Quantised(sizes, self._layers.left_out)
-            if self._ranks.device.type == "cuda":
-                measured.warn(
+        if layers is not None and self._mode:
+            sizes = {name: math.prod(sizes_of(layer)) for name, layer in layers.taken.items()}
+            self.measured.quantised = Quantised(sizes, layers.left_out)
+            if self.subject.ranks.device.type == "cuda":
+                self.measured.warn(
                     f"{self._mode} is emulated on a GPU too, so the time and peak memory measured are above "
                     "those of real kernels. `orchestrate plan` predicts theirs."
                 )
-        if not self._looked:
-            return
+
+    def applies(self) -> bool:
+        return self.measured.quantised is not None
+
+    def computing(self) -> AbstractContextManager[Any]:
+        def look(multiplied: Multiplied) -> None:
+            if found := check(multiplied, QUANTISATIONS[self._mode], self.watch.step):
+                self._seen.append(found)
+
+        return products.observed(look)
+
+    def look(self) -> Found:
+        measured = self.measured
+        assert measured.quantised
         limit = QUANTISATIONS[self._mode].limit
         kept = {(one.module, one.product): one for one in measured.quantised.checks}
-        for found in chain.from_iterable(self._ranks.gather(self._seen)):
+        for found in chain.from_iterable(self.subject.ranks.gather(self._seen)):
             known = kept.setdefault((found.module, found.product), found)
             if known.error <= limit and found.error > known.error:
                 kept[found.module, found.product] = found
-        self._seen, self._looked = [], False
+        self._seen = []
         measured.quantised = replace(measured.quantised, checks=list(kept.values()))
+        return ()
 
 
 def check(multiplied: Multiplied, recipe: Quantisation, step: int) -> ProductCheck | None:

@@ -2,29 +2,30 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..diagnosis.replay import Observer
 from ..runtime.module_state import hookable
 from ..runtime.readout import read_numbers
 from ..runtime.storage import off_device
-from ..runtime.subject import Subject
 from ..runtime.tensors import dtype_name, floats_in
-from ..schema.modes import FORMATS, MODES
-from ..schema.records import Layer, Series
+from ..schema.modes import FORMATS
+from ..schema.records import Layer, Measurements, Series
+from ..tap.ops import seeing_calls, unseen_calls
+from ..tap.patches import Patches
+from ..watch.probe import At, Found, Probe
+from ..watch.schedules import Pace
+from ..watch.watch import Watch
 
 FOLLOWED = 8  # modules whose peaks are kept step by step
 _SAMPLED_ROWS = 64  # queries for attention logits and rows for log Z, to keep the probes' tensors small
 _PRODUCTS = (nn.Linear, nn.modules.conv._ConvNd)
+_INSIDE_ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "torch.nn.functional.softmax")
 _ARGUMENTS = {
     "scaled_dot_product_attention": ("query", "key"),
     "softmax": ("input",),
@@ -38,20 +39,17 @@ def _harmlessly() -> AbstractContextManager[None]:
     return suppress(Exception)
 
 
-class _Logits(TorchFunctionMode):
+class _Logits:
     def __init__(self) -> None:
-        super().__init__()
         self.attention: list[Tensor] = []
         self.log_z: Tensor | None = None  # of the last softmax over classes, which is the loss's
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "multi_head_attention_forward":  # a mode does not see the calls inside a function
-            with ExitStack() as patches:
-                for inner in (F.scaled_dot_product_attention, F.softmax):
-                    watched = lambda *a, inner=inner, **k: self.__torch_function__(inner, (), a, k)  # noqa: E731
-                    patches.enter_context(patch.object(F, inner.__name__, watched))
+        if name == "multi_head_attention_forward":  # an observer does not see the calls inside a function
+            with Patches(
+                dict.fromkeys(_INSIDE_ATTENTION, lambda inner: lambda *a, **k: self.see(inner, a, k))
+            ):
                 return func(*args, **kwargs)
         if name in _ARGUMENTS:
             given = dict(zip(_ARGUMENTS[name], args, strict=False)) | kwargs
@@ -84,49 +82,87 @@ class _Logits(TorchFunctionMode):
             self.log_z = rows[:: 1 + len(rows) // _SAMPLED_ROWS].float().logsumexp(-1).mean()
 
 
-@dataclass(frozen=True)
-class Activations:
-    peaks: dict[str, float]  # by module
-    attention_logit: float | None
-    log_z: float | None
-
-
-class Ranges(Observer):
+class Ranges(Probe):
     """Its hooks are in place only on the steps that it samples, and wait for the device once."""
 
-    def __init__(self, subject: Subject, layers: Sequence[Layer], compute_dtypes: Sequence[str]) -> None:
-        self._subject = subject
-        self._layers = {layer.name: layer for layer in layers}
+    check, at = "ranges", At.PASSES
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        self._by_replay = self.subject.spec.train.compile
+        self.pace = Pace.RANGES_BY_REPLAY if self._by_replay else Pace.RANGES
+        self._peaks = _Peaks()
+
+    def forward(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._by_replay else self._peaks.hooked(self.subject.modules.items())
+
+    def look(self) -> Found:
+        watch, measured, replays = self.watch, self.measured, self.watch.replays
+        if self._by_replay:
+            replays.hold(watch.step, watch.batch)
+            replays.ask(
+                lambda moment: replays.replayer.run(moment, replays.replayer.policy, self._peaks).loss
+            )
+        seen, self._peaks = self._peaks, _Peaks()
+        peaks, attention = seen.read(), read_numbers(seen.logits.attention)
+        for their_peaks, their_attention in self.subject.ranks.gather((peaks, attention)):
+            peaks = {key: max(value, peaks.get(key, 0.0)) for key, value in (peaks | their_peaks).items()}
+            attention = attention + their_attention
+        self._note(peaks)
+        if attention:
+            measured.attention_logits.add(watch.step, max(attention))
+        if seen.logits.log_z is not None:
+            measured.output_log_z.add(watch.step, seen.logits.log_z.item())
+        products = seen.compute_dtypes.union(measured.dtypes.get("compute", ()))
+        measured.dtypes["compute"] = sorted(products or {layer.dtype for layer in measured.layers})
+        return ()
+
+    def _note(self, peaks: dict[tuple[str, str], float]) -> None:
+        """Of each module's outputs, the one nearest its own format's limit."""
+        by_filling = sorted(peaks, key=lambda key: peaks[key] / FORMATS[key[1]].largest)
+        nearest, layers = dict(by_filling), {layer.name: layer for layer in self.measured.layers}
+        for name in dict.fromkeys(name for name, _ in peaks):
+            dtype = nearest[name]
+            value, known = peaks[name, dtype], layers.get(name, Layer(name, dtype))
+            highest = max(value, known.activation_max or 0.0)
+            layers[name] = Layer(name, dtype, highest, known.gradient_max, known.gradient_rms)
+            self.measured.activation_peaks.setdefault(name, Series()).add(self.watch.step, value)
+        self.measured.layers = list(layers.values())
+
+    def complete(self, measured: Measurements) -> None:
+        """Keeps the series with least headroom at their last peak, since growth is what they are for."""
+        series, dtypes = measured.activation_peaks, {layer.name: layer.dtype for layer in measured.layers}
+        ranked = sorted(series, key=lambda name: -series[name].values[-1] / FORMATS[dtypes[name]].largest)
+        measured.activation_peaks = {name: series[name] for name in ranked[:FOLLOWED]}
+
+
+class _Peaks(Observer):
+    """What the forward passes of one step reached."""
+
+    def __init__(self) -> None:
+        self.logits, self.compute_dtypes = _Logits(), set[str]()
         self._pending: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        self._logits = _Logits()
         self._last: tuple[weakref.ref[Tensor], int, Sequence[Tensor]] | None = None
-        self._compute_dtypes = set(compute_dtypes)
 
-    @property
-    def layers(self) -> list[Layer]:
-        return list(self._layers.values())
-
-    @property
-    def compute_dtypes(self) -> list[str]:
-        return sorted(self._compute_dtypes or {layer.dtype for layer in self.layers})
+    def forward(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return self.hooked(model.named_modules())
 
     @contextmanager
-    def forward(self, model: nn.Module | None = None) -> Iterator[None]:
-        modules = self._subject.modules.items() if model is None else model.named_modules()
+    def hooked(self, modules: Iterable[tuple[str, nn.Module]]) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in hookable(modules):
                 hooks.enter_context(
                     module.register_forward_hook(lambda m, _, out, name=name: self._see(name, m, out))
                 )
-            with self._logits:
+            with seeing_calls(self.logits.see):
                 yield
 
     def _see(self, name: str, module: nn.Module, output: Any) -> None:
-        with _harmlessly(), torch._C.DisableTorchFunction():
+        with _harmlessly(), unseen_calls():
             for tensor in floats_in(output):
                 dtype = dtype_name(tensor.dtype)
                 if isinstance(module, _PRODUCTS):
-                    self._compute_dtypes.add(dtype)
+                    self.compute_dtypes.add(dtype)
                 if dtype in FORMATS:
                     self._pending[name, dtype] += self._extremes(tensor)
 
@@ -138,8 +174,8 @@ class Ranges(Observer):
                 self._last = (weakref.ref(tensor), version, torch.aminmax(tensor.detach()))
         return self._last[2]
 
-    def read_activations(self) -> Activations:
-        """What the passes since the last call reached. Every rank must ask."""
+    def read(self) -> dict[tuple[str, str], float]:
+        """By module and dtype."""
         peaks = {}
         numbers = iter(read_numbers([value for values in self._pending.values() for value in values]))
         for (name, dtype), values in self._pending.items():
@@ -147,54 +183,4 @@ class Ranges(Observer):
             # A mask is -inf, or the lowest number of the format, on purpose.
             extremes = [x for x in (next(numbers) for _ in values) if -0.99 * limit < x <= limit]
             peaks[name, dtype] = max(map(abs, extremes), default=0.0)
-        attention = read_numbers(self._logits.attention)
-        log_z = None if self._logits.log_z is None else self._logits.log_z.item()
-        self._pending.clear()
-        self._logits, self._last = _Logits(), None
-        for their_peaks, their_attention in self._subject.ranks.gather((peaks, attention)):
-            peaks = {key: max(value, peaks.get(key, 0.0)) for key, value in (peaks | their_peaks).items()}
-            attention = attention + their_attention
-        # Of a module's outputs, the one nearest its own format's limit.
-        nearest = {
-            name: (dtype, peaks[name, dtype])
-            for name, dtype in sorted(peaks, key=lambda k: _filled(k, peaks))
-        }
-        for name in dict.fromkeys(name for name, _ in peaks):
-            dtype, value = nearest[name]
-            known = self._layers.get(name, Layer(name, dtype))
-            highest = max(value, known.activation_max or 0.0)
-            self._layers[name] = Layer(name, dtype, highest, known.gradient_max, known.gradient_rms)
-        by_name = {name: nearest[name][1] for name, _ in peaks}
-        return Activations(by_name, max(attention, default=None), log_z)
-
-    def read_gradients(self) -> None:
-        """Notes their sizes in `layers`. Every rank must ask."""
-        gradients = {name: g for name, g in self._subject.gradients().items() if g.numel()}
-        mine: dict[str, tuple[float, float, float]] = {}
-        if gradients:
-            values = list(gradients.values())
-            norms = read_numbers(torch._foreach_norm(values, 2, dtype=torch.float32))
-            largest = read_numbers(torch._foreach_norm(values, torch.inf))
-            mine = {name: (norms[i], largest[i], values[i].numel()) for i, name in enumerate(gradients)}
-        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-        for theirs in self._subject.ranks.gather(mine):
-            for name, (norm, most, count) in theirs.items():
-                total = totals[name.rpartition(".")[0]]
-                total[:] = total[0] + norm**2, max(total[1], most), total[2] + count
-        for name, (squares, most, count) in totals.items():
-            known = self._layers.get(name, Layer(name, MODES[self._subject.spec.precision].compute))
-            self._layers[name] = Layer(
-                name, known.dtype, known.activation_max, most, (squares / count) ** 0.5
-            )
-
-    def with_least_headroom(self, series: dict[str, Series]) -> dict[str, Series]:
-        """Ranked by the last peak, since growth is what the series are for."""
-
-        def filled(name: str) -> float:
-            return series[name].values[-1] / FORMATS[self._layers[name].dtype].largest
-
-        return {name: series[name] for name in sorted(series, key=filled, reverse=True)[:FOLLOWED]}
-
-
-def _filled(key: tuple[str, str], peaks: dict[tuple[str, str], float]) -> float:
-    return peaks[key] / FORMATS[key[1]].largest
+        return peaks

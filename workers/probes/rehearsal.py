@@ -18,7 +18,10 @@ from ..runtime.optimizer_copies import copy_of, step_unseen
 from ..runtime.subject import Subject
 from ..runtime.tensors import HALF, local
 from ..schema import thresholds
-from ..schema.records import Rehearsal
+from ..schema.modes import MODES
+from ..schema.records import NO_TURN, Rehearsal
+from ..watch.probe import At, Found, Probe, Unseen
+from ..watch.schedules import Pace
 
 _SAMPLED, _COLUMNS = 8192, 32  # as a matrix, since some optimizers take nothing else
 _STEPS = 32  # after which Adam's first moment has forgotten its start
@@ -42,16 +45,35 @@ class _Sample:
         return float(self.group.get("initial_lr", self.group["lr"]))
 
 
-def rehearse(subject: Subject) -> Rehearsal | None:
-    """None where no 16-bit weight is updated, or no copy of the optimizer runs. Every rank must ask."""
-    found = []
+class LongRun(Probe):
+    check, pace, at = "long_run", Pace.REHEARSALS, At.UPDATE
+
+    def applies(self) -> bool:
+        return MODES[self.subject.spec.precision].weights != "float32" or any(
+            weight.dtype in HALF for weight in self.subject.updated.values()
+        )
+
+    def is_due(self) -> bool:
+        is_first = self.watch.is_due(Pace.UPDATES) and self.measured.check(self.check).reason == NO_TURN
+        return is_first or super().is_due()
+
+    def look(self) -> Found:
+        self.measured.rehearsal = _rehearse(self.subject)
+        return ()
+
+
+def _rehearse(subject: Subject) -> Rehearsal | None:
+    """None where no 16-bit weight is updated."""
+    found, failed = [], False
     with randomness.preserved(subject.ranks.device), torch.no_grad():
         for sample in _samples(subject):
             try:
                 found.append((sample.size, _rehearsed(sample)))
             except Exception:  # an optimizer may need more than its groups and its state
-                continue
+                failed = True
     found = [pair for theirs in subject.ranks.gather(found) for pair in theirs]
+    if subject.ranks.any(failed) and not found:
+        raise Unseen("A copy of the optimizer does not run, so its later updates cannot be rehearsed.")
     return _combined(found) if found else None
 
 

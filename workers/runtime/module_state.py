@@ -18,7 +18,7 @@ WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_modul
 
 Key = tuple[str, str]  # a module's name, and the name of its buffer or attribute
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs"}
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 @dataclass(frozen=True)
@@ -36,28 +36,35 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, Tensor)
 
 
+def generator_state(generator: Any) -> Any:
+    """In types that a checkpoint can hold."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        name, keys, *rest = generator.get_state()
+        return name, np.asarray(keys).tolist(), *rest
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = copy.deepcopy(state)
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def _saved(value: Any) -> Any:
-    """A copy that a checkpoint can hold. A private generator is saved as a dict of its state."""
-    if isinstance(value, torch.Generator):
-        return {"state": value.get_state()}
-    if isinstance(value, random.Random):
-        return {"state": value.getstate()}
-    if isinstance(value, np.random.Generator):
-        return {"state": value.bit_generator.state}
-    if isinstance(value, np.random.RandomState):
-        name, keys, *rest = value.get_state()
-        return {"state": (name, np.asarray(keys).tolist(), *rest)}
+    """A private generator is saved as a dict of its state."""
+    if isinstance(value, GENERATORS):
+        return {"state": generator_state(value)}
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def _set_attribute(module: nn.Module, name: str, saved: Any, device: torch.device) -> None:
-    current: Any = getattr(module, name, None)
     if not isinstance(saved, dict):
         vars(module)[name] = map_tensors(lambda tensor: tensor.to(device, copy=True), saved)
-    elif isinstance(current, np.random.Generator):
-        current.bit_generator.state = copy.deepcopy(saved["state"])
-    elif isinstance(current, _GENERATORS):
-        (current.setstate if isinstance(current, random.Random) else current.set_state)(saved["state"])  # type: ignore[union-attr]
+    elif isinstance(generator := getattr(module, name, None), GENERATORS):
+        set_generator_state(generator, saved["state"])
 
 
 def same_value(one: Any, other: Any) -> bool:
@@ -76,7 +83,7 @@ def read_state(modules: dict[str, nn.Module], device: torch.device) -> LocalStat
             if buffer is not None:
                 buffers[name, key] = buffer.detach().clone()
         for key, value in vars(module).items():
-            if key not in _OWN_ATTRIBUTES and (_is_plain(value) or isinstance(value, _GENERATORS)):
+            if key not in _OWN_ATTRIBUTES and (_is_plain(value) or isinstance(value, GENERATORS)):
                 attributes[name, key] = _saved(value)
     return LocalState(randomness.capture(device), buffers, attributes)
 

@@ -1,6 +1,6 @@
 """Virtual memory for tensors: keeps what ops make within a budget, and the rest in a temporary file.
 
-It lets one rank replay a model that only all ranks together can hold. A tensor that is paged out keeps its
+It lets one rank replay a model whose fp32 copy it has no room for. A tensor that is paged out keeps its
 shape and its place in the graph; only its storage is emptied, as FSDP empties a gathered weight's.
 """
 
@@ -17,9 +17,8 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..tap.ops import seeing_calls, seeing_ops, unseen_calls, unseen_ops
 from .tensors import tensors_in
 
 _SMALLEST_PAGE = 2**14  # bytes
@@ -48,7 +47,7 @@ class Pager:
     """With a budget of None it does nothing. Once its disk has been full, `paging` raises that error."""
 
     def __init__(self, budget: int | None) -> None:
-        self._budget = budget
+        self.budget = budget
         self._failure: OSError | None = None
         self._pages: dict[int, _Page] = {}
         self._resident: OrderedDict[int, _Page] = OrderedDict()  # the least recently used first
@@ -63,7 +62,7 @@ class Pager:
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Takes a tensor that nobody else holds. From now on, read it only inside `paging`."""
-        if self._budget is None:
+        if self.budget is None:
             return tensor
         if not tensor.untyped_storage().resizable():  # such as a mapped file's
             tensor = tensor.clone()
@@ -76,22 +75,33 @@ class Pager:
 
     def adopt_copy(self, tensor: Tensor) -> Tensor:
         """The same for one that may be the run's own, on the host."""
-        return tensor.cpu() if self._budget is None else self.adopt(tensor.to("cpu", copy=True))
+        return tensor.cpu() if self.budget is None else self.adopt(tensor.to("cpu", copy=True))
 
     @contextmanager
     def paging(self) -> Iterator[None]:
-        if self._budget is None or self._depth:
+        if self.budget is None or self._depth:
             yield
             return
         self._raise_failure()
         self._depth += 1
         try:
-            with _Ops(self), _Readers(self):
+            with seeing_ops(self._run_op, higher_order=True), seeing_calls(self._run_call):
                 yield
             self._raise_failure()  # a replay takes any error for its step's own
         finally:
             self._depth -= 1
             self._settle()
+
+    def _run_op(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.use((args, kwargs))
+        result = func(*args, **kwargs)
+        self.use(result, track=True, besides=(args, kwargs))
+        return result
+
+    def _run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(func, "__name__", "") in _READERS:
+            self.use(args)
+        return func(*args, **kwargs)
 
     def _raise_failure(self) -> None:
         if self._failure:
@@ -127,7 +137,7 @@ class Pager:
                 self._page_in(page)
                 self._resident.move_to_end(key)
                 needed.add(key)
-        while self._held > (self._budget or 0) and (oldest := next(iter(self._resident))) not in needed:
+        while self._held > (self.budget or 0) and (oldest := next(iter(self._resident))) not in needed:
             with self._noting_failure():
                 self._page_out(self._resident[oldest])
             self._raise_failure()
@@ -154,7 +164,7 @@ class Pager:
             self._forget(id(storage))
             return
         offset = self._free[page.size].pop() if self._free[page.size] else self._file_size
-        with _disable_current_modes():
+        with unseen_ops():
             host = storage.cpu()
             self._file.seek(offset)
             self._file.write(_memory(host))
@@ -168,7 +178,7 @@ class Pager:
         storage = page.storage()
         if storage is None or page.offset is None:
             return
-        with _disable_current_modes():
+        with unseen_ops():
             storage.resize_(page.size)
             host = storage if storage.device.type == "cpu" else UntypedStorage(page.size)
             self._file.seek(page.offset)
@@ -187,35 +197,10 @@ def _memory(storage: Any) -> Any:
 
 
 def _storages(value: Any) -> list[UntypedStorage]:
-    with torch._C.DisableTorchFunction():
+    with unseen_calls():
         return [
             tensor.untyped_storage()
             for tensor in tensors_in(value)
             if tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_meta
             if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
         ]
-
-
-class _Ops(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, pager: Pager) -> None:
-        super().__init__()
-        self._pager = pager
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._pager.use((args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        self._pager.use(result, track=True, besides=(args, kwargs))
-        return result
-
-
-class _Readers(TorchFunctionMode):
-    def __init__(self, pager: Pager) -> None:
-        super().__init__()
-        self._pager = pager
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _READERS:
-            self._pager.use(args)
-        return func(*args, **(kwargs or {}))

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Ranks:
     device: torch.device
     rank: int = 0

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..schema.spec import Spec
-from .ranks import Ranks
+from ..schema.vocabulary import Phase
+from .batch_rows import RowReader, rows
+from .ranks import Asked, Ranks, alone
 from .tensors import local, tensors_in
 
 
@@ -24,6 +26,10 @@ class Spread:
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.warnings: list[str] = []  # of what the wrapper had to repair
         self.narrow_units: list[str] = []  # the FSDP units that wrap.param_dtype applies to
+
+    @property
+    def shards(self) -> int:
+        return self.ranks.size if self.sharded else 1
 
     def copies(self, name: str) -> int:
         """How many ranks hold the same gradient values."""
@@ -66,6 +72,24 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Some of a step's data, which can be replayed as a step of its own."""
+
+    name: str  # such as "batch 7"
+    batch: Any
+    tensors: list[Tensor]
+    rows: int
+    with_rows: Callable[[list[int]], Any]  # makes a batch of those
+
+
+def _in_one_piece(batch: Any, step: int) -> list[Piece]:
+    def with_rows(chosen: list[int]) -> Any:
+        return RowReader().take(batch, [chosen])[0]
+
+    return [Piece(f"batch {step:,}", batch, list(tensors_in(batch)), rows(batch), with_rows)]
+
+
+@dataclass(frozen=True)
 class Rerun:
     """How to run a step again, on another model."""
 
@@ -73,6 +97,10 @@ class Rerun:
     loss: Callable[[nn.Module, Any], Tensor]
     # A step's batch, divided for so many ranks: rank 0's micro-batches first, and equally many for each.
     parts: Callable[[Any, int], list[Part]] = lambda batch, ranks: [Part(batch)]
+    pieces: Callable[[Any, int], list[Piece]] = _in_one_piece  # of that step's batch
+    isolated: Callable[[nn.Module], AbstractContextManager[Asked]] = lambda model: alone()
+    # The same batch, with a sum of the model's outputs in place of a loss that cannot be replayed.
+    without_loss: Callable[[Any], Any] | None = None
 
 
 @dataclass(kw_only=True)
@@ -91,23 +119,13 @@ class Subject:
     recomputation: Recomputation = field(default_factory=Recomputation)
     blocks: list[nn.Module] = field(default_factory=list)
     updates: int = 0  # applied so far
-    phase: str = "forward"
+    phase: Phase = Phase.FORWARD
+    is_live: bool = False  # a user's own run: nothing of it may change, and each rank has only its own batch
+    activation_bytes: int = 0  # that a forward pass keeps, where that is known
 
-    @staticmethod
-    def of(model: nn.Module, optimizers: list[Optimizer], spec: Spec, rerun: Rerun) -> "Subject":
-        """An unwrapped model in one process."""
-        ranks = Ranks(next(model.parameters()).device)
-        held = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-        return Subject(
-            spec=spec,
-            ranks=ranks,
-            model=model,
-            names={module: name for name, module in model.named_modules()},
-            parallel=Spread(model, ranks),
-            optimizers=optimizers,
-            updated={name: parameter for name, parameter in model.named_parameters() if parameter in held},
-            rerun=rerun,
-        )
+    def why_not_replayed(self, batch: Any, healthy: bool) -> str:
+        """Empty if the step can be. A `healthy` one is only if that is exact, and changes nothing."""
+        return ""
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -116,7 +134,8 @@ class Subject:
     @property
     def lr(self) -> float:
         """The highest rate of the next update."""
-        return max(float(group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups)
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return max((float(group.get("lr") or 0.0) for group in groups), default=0.0)
 
     def gradients(self) -> dict[str, Tensor]:
         """This rank's part of what the optimizers will read."""

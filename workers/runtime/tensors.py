@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ _HOLD_NOTHING = frozenset((type(None), bool, int, float, str))  # most values, a
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def dtypes_of(tensors: Iterable[Tensor]) -> list[str]:
+    return sorted({dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()})
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -85,6 +89,10 @@ def widen(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, value)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
 def local(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds, sharing memory with `tensor`."""
     tensor = getattr(tensor, "_local_tensor", tensor)
@@ -109,17 +117,40 @@ def sample(tensor: Tensor, most: int = 16384) -> Tensor:
     return flat[:: (flat.numel() // most) | 1].to(torch.float32, copy=True)
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The norm of the difference over the norm expected, leaving out masks and non-finite values."""
+def masked(actual: Tensor, expected: Tensor) -> Tensor:
+    """Where both hold a mask or the same non-finite value. Each format has its own lowest number."""
+    low = (actual < -3e4) & (expected < -3e4) & ((expected < -1e30) | actual.isinf())
+    return low | (actual.isinf() & (actual == expected)) | (actual.isnan() & expected.isnan())
+
+
+def relative_error(actual: Tensor, expected: Tensor, noise: float = 0.0) -> float:
+    """The norm of the difference over the norm expected, leaving out masks.
+
+    It is 1 for another shape, for a value that only one has finite, and for any above `noise` where all
+    should be zero.
+    """
     if actual.shape != expected.shape:
-        return 0.0
-    # A mask is the lowest number of its own format, so it differs between formats on purpose.
-    if not (is_finite(actual) and is_finite(expected)) or (expected < -1e30).any():
-        kept = actual.isfinite() & expected.isfinite() & ~((actual < -3e4) & (expected < -1e30))
-        actual, expected = actual.where(kept, 0), expected.where(kept, 0)
+        return 1.0
     actual, expected = actual.double(), expected.double()
-    scale = float(expected.norm())
-    return float((actual - expected).norm()) / scale if scale else 0.0
+    if not (is_finite(actual) and is_finite(expected)) or (expected < -1e30).any():
+        left_out = masked(actual, expected)
+        actual, expected = actual.masked_fill(left_out, 0), expected.masked_fill(left_out, 0)
+    difference, scale = float((actual - expected).norm()), float(expected.norm())
+    if not math.isfinite(difference):
+        return 1.0
+    return difference / scale if scale else float((actual.abs() > noise).any())
+
+
+def rounding_error(actual: Tensor, exact: Tensor) -> float:
+    """The relative error of a value on its way through a model, where that tells how it was rounded.
+
+    A near tie changes shapes, zeros give no scale, and an inf may be harmless. If any of these matters,
+    the values after it are wrong too.
+    """
+    if actual.shape != exact.shape:
+        return 0.0
+    finite = actual.isfinite() & exact.isfinite()
+    return relative_error(actual.where(finite, 0), exact.where(finite, 0), noise=math.inf)
 
 
 def elements(batch: Any) -> int:

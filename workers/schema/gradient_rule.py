@@ -3,6 +3,7 @@
 from . import thresholds
 from .modes import Format
 from .records import GradientCheck
+from .vocabulary import Phase
 
 
 def gradients_are_wrong(check: GradientCheck, limits: Format) -> bool:
@@ -15,7 +16,7 @@ def gradients_are_wrong(check: GradientCheck, limits: Format) -> bool:
     if check.error > limits.gradient_tolerance:
         return True
     # A wrong output that was traced to one op is evidence in itself, so less gradient error is needed.
-    traced = check.precision_fault is not None and check.precision_fault.phase == "forward"
+    traced = check.precision_fault is not None and check.precision_fault.phase == Phase.FORWARD
     wrong_output = (check.output_error or 0.0) > limits.output_tolerance
     return traced and wrong_output and check.error > limits.gradient_tolerance * thresholds.TRACED_SHARE
 

@@ -2,16 +2,21 @@
 
 from dataclasses import dataclass, field
 
+from .vocabulary import Ended, Kind, Phase, State, Status
+
 # What stands for the op of a fault that is in no op.
 INPUT, BUFFER, VALIDATION = "input", "buffer", "validation"
+# The checks that are no probe's.
+FINITE, LOCATION, LOSS = "finite", "location", "loss"
+NO_TURN = "The run ended before its turn came."
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str
+    kind: Kind
     module: str = ""
     op: str = ""
-    phase: str = "forward"
+    phase: Phase = Phase.FORWARD
     step: int = 0
     source: str = ""
     message: str = ""
@@ -19,13 +24,21 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Check:
+    name: str
+    state: State
+    reason: str = ""  # why it was skipped
+    fault: Fault | None = None  # that it found, where the run went on
+
+
+@dataclass(frozen=True)
 class Outlook:
     """A fault that a longer run is expected to meet."""
 
-    kind: str
+    kind: Kind
     module: str
     message: str
-    phase: str = "optimizer"
+    phase: Phase = Phase.OPTIMIZER
     step: int | None = None  # where one can be predicted
 
 
@@ -146,12 +159,17 @@ class Watched:
     stride: int = 1  # the per-step lists hold steps 0, stride, 2 * stride and so on
     optimizers: int = 1
     ended: bool = False  # False while it runs, and if it was killed
+    how: Ended | None = None  # once it has ended. Release 0.1 did not store it
+    error: str = ""  # that it raised
+    shared_loss: bool = False  # its optimizers follow one loss, and not one each as in a GAN
+    last_applied: int | None = None  # the step
+    unseen: str = ""  # why some of its steps could not be followed
 
 
 @dataclass
 class Measurements:
-    status: str = "finished"  # or failed (see fault), skipped or error (see reason)
-    reason: str = ""
+    status: Status = Status.FINISHED
+    reason: str = ""  # why it was skipped, or is an error
     traceback: str = ""
     bad_input: bool = False  # the error is in the config or the data
     fault: Fault | None = None
@@ -190,6 +208,7 @@ class Measurements:
     warnings: list[str] = field(default_factory=list)
     watched: Watched | None = None
     quantised: Quantised | None = None
+    checks: list[Check] = field(default_factory=list)
 
     @property
     def step_count(self) -> int:
@@ -202,6 +221,21 @@ class Measurements:
         self.learning_rates.append(step.lr)
         self.applied.append(step.applied)
         self.step_seconds.append(step.seconds)
+
+    def per_step(self) -> tuple[list, ...]:
+        return (
+            self.losses,
+            self.grad_norms,
+            self.loss_scales,
+            self.learning_rates,
+            self.applied,
+            self.step_seconds,
+        )
+
+    def check(self, name: str) -> Check:
+        return next((each for each in self.checks if each.name == name), None) or Check(
+            name, State.SKIPPED, NO_TURN
+        )
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

@@ -5,6 +5,7 @@ import json
 import math
 import types
 from collections.abc import Callable
+from enum import StrEnum
 from functools import cache, partial
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -14,6 +15,8 @@ T = TypeVar("T")
 def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
+    if isinstance(value, StrEnum):  # which a checkpoint could not hold
+        return value.value
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, (list, tuple)):

@@ -22,6 +22,7 @@ TOLERANCES = {
 TRACED_SHARE = 1 / 4  # of the gradient tolerance: enough where a wrong output was traced to one op
 SENSITIVITIES = 2  # where no op is the cause, the error must be so many times fp32's own sensitivity
 NUDGE_SPACINGS = 2  # how far the weights are moved to measure that sensitivity, in the format's spacing
+FEW_SCORES = 8  # so few, as one for each head, may all lie within a spacing by chance
 BATCHES_TO_CONFIRM = 3  # of which most must share such an error, as one batch can be ill-conditioned
 LEAST_NORM_SHARE = 0.1  # of the first gradient norm: the least divisor, as gradients vanish near a minimum
 LEAST_GRADIENT_IN_EPS = 0.1  # far below Adam's eps, a gradient makes no update in fp32 either
@@ -36,12 +37,15 @@ MOST_OF_THE_MODEL = 0.5  # of the layers and of their weights: beyond it, a fine
 # Naming the op at fault.
 SUDDEN_ERROR = 8  # times the error of its inputs, above which one op is the cause
 EXPLAINED_SHARE = 0.5  # of the gradient error that rounding one input must cause alone, to be named
+INHERITED_SHARE = 0.5  # of an op's absolute error that an input must have, for the blame to pass to it
+FP32_ROUNDING = 1e-5  # a relative error below this is not due to a narrower format; fp16's is 2e-4
 LIVES_ON_SHARE = 0.5  # of the output tolerance that later values must keep for an error to matter
 FLUSHED_BY_AN_OP = 0.3  # the share of values that an op must flush to zero to be named for it
 
 # A wrapped step beside the unwrapped one.
 REPEAT_SHARE = 1 / 4  # of the wrap tolerance: how far the same kernels may differ from run to run
 REPEAT_ERROR_ON_A_CPU = 1e-6  # whose kernels always add in one order
+NOISE_ON_ZEROS = 1e-6  # what an fp32 sum of terms near 1 leaves in another order, where it should be 0
 RANKS_APART = 1e-9  # relative difference of two ranks' fp64 checksums of one weight
 
 # Lost updates, as shares beyond what fp32 loses.
@@ -52,9 +56,16 @@ KEPT_UP_SHARE = 0.5  # of the twin's progress
 CLEAR_PROGRESS = 5  # floors by which the twin's loss must fall for keeping up to mean anything
 MOVED_SHARE = 0.5  # of the movement or decay that is due, below which a tensor counts as stuck
 SLOWED_SHARE = 0.85  # the same for naming a buffer as the cause of a held-out gap, and for curing it
+UNDER_AUTOCAST_SHARE = 0.5  # of those two with fp32 weights, where few buffers are 16-bit and more must show
+STEADY_POINTS = 3  # growing distances that a buffer needs if it did not move in the first step
 LEAST_MOVEMENT = 1e-6  # of a buffer's size: less is fp32's own rounding
 STILL_MOVING = 1.2  # the least growth of its distance over the run's second half; a random walk has 1.41
 FAR_MOVEMENT = 0.1  # of its size, beyond which it need not be moving still
+SAME_PUSH = 2  # standard errors by which a buffer's due moves must agree in direction, where there is no twin
+
+# What needs no replay.
+SKIPS_IN_A_ROW = 8  # a scale that has grown too far costs one or two
+FEWEST_UPDATES_SEEN = 3  # by then each probe of a watched run has had its first turn
 
 # Outlooks. benchmarks/long_runs.py sets them beside runs of 1,500 steps.
 DEFAULT_TOTAL_STEPS = 10_000
@@ -78,8 +89,20 @@ DIVERGED_RISE = 0.5
 EXPLODED_RISE = 2  # after such a peak, any rise counts
 DEEP_FALL, FALL_UNDONE = 0.5, 0.75  # as does one after such a fall, of which so much is undone
 LEAST_RISE, MANY_TIMES = 1e-3, 1000  # a loss that starts under the first must rise by it, or by the second
+BLOWN_UP = 100  # times the first loss, or 1 if that is more: beyond any scatter, and any GAN's wandering
+
+# A rise beside the scatter of the losses.
+RISE_DEVIATIONS = 3.5  # standard errors; with 3, up to 3% of simulated noisy runs counted as diverged
+CONFIRMED_DEVIATIONS = 1  # are enough where the first batch, tried again, has risen too
+SCATTER_STEPS = 32  # at each end of the run, at least, from which the scatter is taken
+FEW_STEPS = 2  # a scatter taken from n steps is widened by this over n, much as Student's t is
+SIGN_CHANGES = 3  # from which a loss wanders around zero, as a policy gradient's does
 
 # Warnings.
+SHAKEN_SHARE, LEAST_SHAKE = (
+    0.5,
+    0.02,
+)  # of a weight's size, or at least a usual initial size: training's reach
 LOW_HEADROOM = 2
 LOGIT_HARM, LOGIT_DIVERGENCE = 1e3, 1e4  # Wortsman et al. 2023
 LOG_Z_DRIFT = 30

@@ -16,6 +16,7 @@ from ..precision.scaling import LossScaler
 from ..runtime.storage import off_device
 from ..runtime.subject import Part, StepHooks, Subject
 from ..runtime.tensors import local
+from ..schema.vocabulary import Phase
 from ..wrapping.parallel import Unsharded
 from . import batches, optimizers, turns
 from .schedule import Schedule
@@ -80,11 +81,11 @@ class Trainer(Subject):
         total = torch.zeros((), device=self.ranks.device)
         for part in parts:
             with self.parallel.passing(last=part is parts[-1]):
-                self.phase = "forward"
+                self.phase = Phase.FORWARD
                 placed = self.policy.place(part.batch)
                 with hooks.forward(), self.policy.autocast():
                     loss = self.parallel.call(partial(turns.loss, self.recipe, self.model, placed)).float()
-                self.phase = "backward"
+                self.phase = Phase.BACKWARD
                 (loss * (part.share * self.ranks.size * self.scaler.scale)).backward()
             if part.share:  # a part with no tokens has a loss of 0/0
                 total = total + loss.detach() * part.share
@@ -93,7 +94,7 @@ class Trainer(Subject):
 
     def _unscale(self) -> Tensor:
         """Hands true gradients to the optimizer. Returns this rank's share of their squared norm."""
-        self.phase = "optimizer"
+        self.phase = Phase.OPTIMIZER
         for name, target in self.updated.items():
             parameter = self.parallel.parameters[name]
             if parameter.grad is not None and parameter.grad.is_sparse:

@@ -42,7 +42,8 @@ class Schedule:
             return [float(group["lr"]) for group in self._groups]
         if replaces_the_recipes(self._train):
             return [rate * lr_factor(self._train, update) for rate in self._base_rates]
-        return [rate * self._recipe.lr_factor(update) for rate in self._base_rates]
+        factors = self._recipe.lr_factors(update) or [1.0] * len(self._base_rates)
+        return [rate * factor for rate, factor in zip(self._base_rates, factors, strict=True)]
 
     def before_update(self, update: int) -> None:
         for group, rate in zip(self._groups, self.rates(update), strict=True):

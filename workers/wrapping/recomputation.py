@@ -58,7 +58,7 @@ class RecomputationCheck(Recomputation):
                 if not repeated[module]:
                     continue
                 actual = repeated[module].popleft()
-                error = relative_error(actual, expected) if actual.shape == expected.shape else 1.0
+                error = relative_error(actual, expected)
                 if error > self._tolerance:
                     self.mismatch = (module, error)
                     return

@@ -9,6 +9,7 @@ from ...judging.budget import usable_bytes
 from ...judging.recommendations import Recommendation, variant_of
 from ...judging.results import Result, Results
 from ...workers.schema import thresholds
+from ...workers.schema.vocabulary import Status, Verdict
 from ..matrix import Cell, Matrix
 from ..wording import command_line, override, overrides_of, rivals, size
 
@@ -112,7 +113,7 @@ def _baseline(chosen: Result, cells: list[Cell]) -> Result | None:
 
 
 def _change(chosen: Result, baseline: Result | None, metric: str) -> str:
-    if baseline is None or baseline.measured.status != "finished":
+    if baseline is None or baseline.measured.status != Status.FINISHED:
         return ""
     own, theirs = chosen.metrics[metric], baseline.metrics[metric]
     if not own or not theirs or overrides_of(baseline.trial) == overrides_of(chosen.trial):
@@ -128,9 +129,11 @@ def _why_none(cells: list[Cell], budget: int | None) -> str:
         return "Nothing to recommend yet: some trials have not finished."
     if budget and any(cell.result and cell.result.holds for cell in cells):
         return f"No set-up that holds fits the budget of {size(budget)}."
-    if any(cell.verdict == "stable" for cell in cells):
+    if any(cell.verdict == Verdict.STABLE and cell.result and cell.result.unseen for cell in cells):
+        return "A set-up is stable, but some of its checks were skipped."
+    if any(cell.verdict == Verdict.STABLE for cell in cells):
         return "No stable set-up is expected to hold in the long run."
-    if all(cell.verdict == "skipped" for cell in cells):
+    if all(cell.verdict == Verdict.SKIPPED for cell in cells):
         return "Every trial was skipped."
     if any(len(cell.trials) > 1 for cell in cells):
         return "No set-up was stable on every seed."

@@ -15,8 +15,9 @@ from ...workers.schema.modes import MODES
 from ...workers.schema.quantisations import QUANTISATIONS
 from ...workers.schema.records import Layer
 from ...workers.schema.thresholds import comparison_window
+from ...workers.schema.vocabulary import Status, Verdict
 from ..matrix import UNFINISHED
-from ..wording import command_line, duration, place, size, title
+from ..wording import command_line, duration, place, size, skipped_checks, title
 from . import series
 
 _LEAST_LOST_SHOWN = 0.05
@@ -100,6 +101,7 @@ class Details:
             "fault": fault and vars(fault) | {"place": place(fault)},
             "outlook": _outlook(result),
             "log": f"logs/{trial.id}.log" if result.verdict == "error" and not trial.watched else "",
+            "unseen": skipped_checks(result.unseen),
             "warnings": result.other_warnings,
             "fix": result.fix and _fix(result.fix),
             "next": self._next_command(result),
@@ -112,7 +114,7 @@ class Details:
         return {key: value for key, value in shown.items() if value or key in named}
 
     def _next_command(self, result: Result) -> str:
-        if result.holds or result.verdict == "skipped" or result.fix:
+        if result.holds or result.verdict == Verdict.SKIPPED or result.fix:
             return ""
         verb = "fix" if result.needs_fix else "explain"
         return command_line(["orchestrate", verb, str(self._results.store.folder), result.trial.id])
@@ -207,7 +209,7 @@ def _lost_updates(result: Result, most: int) -> dict[str, Any] | None:
 def _figure(result: Result, metric: str) -> str:
     value = result.metrics.get(metric)
     # A trial that stopped at a fault was measured only up to it, and an overflow has no size.
-    partial = result.measured.status != "finished" and metric in ("headroom", "skipped_steps")
+    partial = result.measured.status != Status.FINISHED and metric in ("headroom", "skipped_steps")
     if value is None or partial or (metric in ("skipped_steps", "lost_update_share") and not value):
         return ""
     return FIGURES[metric].written(value)

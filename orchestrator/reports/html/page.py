@@ -10,6 +10,7 @@ from jinja2.utils import htmlsafe_json_dumps
 from ...judging.results import Results
 from ...workers.schema import serial
 from ...workers.schema.modes import MODES
+from ...workers.schema.vocabulary import Verdict
 from .. import costs, wording
 from ..matrix import SIGNS, UNFINISHED, Cell, Matrix, matrix_of
 from .advice import advice_of
@@ -77,7 +78,9 @@ def _tally(rows: dict[str, dict[str, Cell]], precision: str) -> dict[str, int]:
 
 def _state(cell: Cell) -> str:
     """Its verdict, or "outlook" where it is stable only so far."""
-    return "outlook" if cell.result and cell.verdict == "stable" and cell.result.outlook else cell.verdict
+    return (
+        "outlook" if cell.result and cell.verdict == Verdict.STABLE and cell.result.outlook else cell.verdict
+    )
 
 
 def _search_text(cell: Cell) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ...judging.results import Result
+from ...workers.schema.vocabulary import Status, Verdict
 from ..matrix import Cell
 from ..wording import variant
 from .advice import variant_name
@@ -31,7 +32,7 @@ class Tradeoffs:
 
 def _measured(result: Result, time: str) -> bool:
     """A trial that stopped at a fault may never have reached its peak."""
-    finished = result.measured.status == "finished"
+    finished = result.measured.status == Status.FINISHED
     return finished and bool(result.metrics[time] and result.metrics["peak_bytes"])
 
 
@@ -55,7 +56,7 @@ def tradeoffs_of(cells: list[Cell], predicted: bool = False) -> Tradeoffs:
     least: dict[str, float] = {}  # by variant, the memory of the last point on its front
     for seconds, peak, cell in sorted(placed, key=lambda place: place[:2]):
         group, has_outlook = variant_name(cell.trial), any(result.outlook for result in cell.results)
-        on_front = cell.verdict == "stable" and not has_outlook and peak < least.get(group, math.inf)
+        on_front = cell.verdict == Verdict.STABLE and not has_outlook and peak < least.get(group, math.inf)
         if on_front:
             least[group] = peak
         label = f"{cell.trial.spec.precision} {variant(cell.trial)}".strip()

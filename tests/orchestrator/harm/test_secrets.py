@@ -92,7 +92,7 @@ def test_secrets_are_nowhere_and_wandb_gets_only_measurements(orchestrate, serve
         run("explain", folder)
         for kind in ("table", "json", "csv", "html"):
             run("report", folder, "--format", kind)
-    assert "Set PASSWORD to it" in run("fix", "out/swept", expect=2)
+    assert "which was not stored" in run("fix", "out/swept", expect=2)
 
     files = {path: path.read_bytes() for path in (orchestrate.folder / "out").rglob("*") if path.is_file()}
     assert [path for path, content in files.items() if SECRET in content] == []

@@ -124,8 +124,8 @@ def test_an_error_that_a_nan_causes_is_traced_to_the_nan(watched):
     assert (ran.code, ran.trial["fault"]["module"], ran.trial["fault"]["step"]) == (1, "energy", 7)
 
 
-@pytest.mark.parametrize(("on_fault", "step"), [("continue", 11), ("heal", 2)])
-def test_gradients_that_are_finite_but_wrong_are_found(on_fault, step, watched):
+@pytest.mark.parametrize("on_fault", ["continue", "heal"])
+def test_gradients_that_are_finite_but_wrong_are_found_at_the_first_step(on_fault, watched):
     trial = watched("loops.py", "silently_wrong", on_fault=on_fault).trial
-    assert (trial["verdict"], trial["fault"]["module"], trial["fault"]["step"]) == ("degraded", "1", step)
+    assert (trial["verdict"], trial["fault"]["module"], trial["fault"]["step"]) == ("degraded", "1", 0)
     assert trial["fix"]["fp32_modules"] == ["1"]

@@ -5,13 +5,15 @@ import signal
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import orchestrator
-from orchestrator.workers.attach import follower, history
+from orchestrator.workers.attach import adapter
+from orchestrator.workers.watch import schedules
 from tests.orchestrator.tracking.offline_files import offline_runs
 
 
@@ -68,7 +70,7 @@ def test_a_restarted_job_keeps_the_earlier_findings(watched):
 
 @pytest.mark.parametrize("part", ["before_forward", "around_call", "before_update", "after_update"])
 def test_a_failure_of_ours_leaves_the_run_alone(part, watched, unwatched, monkeypatch):
-    monkeypatch.setattr(follower.Follower, part, lambda *_: 1 / 0)
+    monkeypatch.setattr(adapter.Adapter, part, lambda *_: 1 / 0)
     ran = watched("loops.py", "scaled")
     assert (ran.code, ran.out) == (0, unwatched("loops.py", "scaled"))
     assert "the run went on" in ran.said and ran.trial["verdict"] == "error"
@@ -112,7 +114,7 @@ def test_steady_growth_is_warned_of_before_it_overflows(tmp_path, capsys):
 
 
 def test_a_long_run_is_thinned_and_keeps_its_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "MOST_STEPS", 16)
+    monkeypatch.setattr(schedules, "WATCHED_TINY", replace(schedules.WATCHED_TINY, most_steps_kept=16))
     model, optimizer = set_up()
     with orchestrator.watch(model, optimizer, out=tmp_path):
         for step in range(100):

@@ -72,6 +72,12 @@ class Listener:
     def around_call(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def before_backward(self) -> None:
+        pass
+
+    def after_backward(self, passes: int) -> None:
+        """With the number of passes that now wait for an update."""
+
     def before_update(self, update: Update) -> None:
         pass
 

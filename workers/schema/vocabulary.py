@@ -1,0 +1,67 @@
+"""The words that decide things. They are stored as plain strings, to which they compare equal."""
+
+from enum import StrEnum, auto
+
+
+class Verdict(StrEnum):
+    STABLE = auto()
+    DEGRADED = auto()
+    BROKEN = auto()
+    INCONCLUSIVE = auto()
+    SKIPPED = auto()
+    ERROR = auto()
+
+
+class Kind(StrEnum):
+    """Of a fault. docs/verdicts.md says what each means."""
+
+    OVERFLOW = auto()
+    NONFINITE = auto()
+    DTYPE_MISMATCH = auto()
+    UNSUPPORTED_OP = auto()
+    UNDERFLOW = auto()
+    DRIFT = auto()
+    STALLED = auto()
+    DIVERGED = auto()
+    RECOMPUTE_MISMATCH = auto()
+    SHARD_MISMATCH = auto()
+    OUT_OF_MEMORY = auto()
+
+
+class Phase(StrEnum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    OPTIMIZER = auto()
+
+
+class Status(StrEnum):
+    """How a run's measuring ended."""
+
+    FINISHED = auto()
+    FAILED = auto()  # at its fault
+    SKIPPED = auto()
+    ERROR = auto()
+
+
+class State(StrEnum):
+    """Of a check."""
+
+    PASSED = auto()
+    FAILED = auto()
+    SKIPPED = auto()
+
+
+class Ended(StrEnum):
+    """Of a watched run."""
+
+    FINISHED = auto()
+    RUNNING = auto()
+    RAISED = auto()
+    STOPPED = auto()  # by us
+    LOST = auto()  # its process is gone
+
+
+class OnFault(StrEnum):
+    CONTINUE = auto()
+    STOP = auto()
+    HEAL = auto()

@@ -1,0 +1,86 @@
+"""At which steps the probes look. A trial is there to be measured, and a user's own run is not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+UPDATES_EVERY = 16
+
+
+class Pace(Enum):
+    """A row of a schedule. Each probe follows one."""
+
+    EVERY_STEP = auto()
+    RANGES = auto()
+    RANGES_BY_REPLAY = auto()  # of a compiled model, into which hooks would be compiled
+    UPDATES = auto()  # counts applied updates, and not steps
+    REPLAYS = auto()  # one that falls on a skipped step is made up for
+    LONG_RUN = auto()
+    REHEARSALS = auto()
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    every: int = 0
+    offset: int = 0
+    most: int = 0  # `every` grows with the run, so that it gives about so many looks
+    at: tuple[int, ...] = ()
+    doubling_from: int | None = None  # after 1, 2, 4, 8, ... steps, from this one on
+    last: bool = True
+
+    def holds(self, step: int, last: bool) -> bool:
+        every = max(self.every, step // self.most) if self.most else self.every
+        doubles = (
+            self.doubling_from is not None and step >= self.doubling_from and (step + 1).bit_count() == 1
+        )
+        return (
+            (last and self.last) or doubles or step in self.at or (every > 0 and step % every == self.offset)
+        )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rhythms: Mapping[Pace, Rhythm]
+    meters: bool = True  # takes time and memory, which waits for a GPU and resets its statistics
+    waits_for_warm_up: bool = False  # in which updates are tiny on purpose
+    looks_at_first_skips: bool = False  # those while the loss scale comes down from its start
+    steps_for_another_triage: int = 0  # 0 for a run that ends at its first fault
+    most_steps_kept: int | None = None
+
+    def holds(self, pace: Pace, step: int, last: bool) -> bool:
+        return pace in self.rhythms and self.rhythms[pace].holds(step, last)
+
+
+TRIAL = Schedule(
+    {
+        Pace.EVERY_STEP: Rhythm(every=1),
+        Pace.RANGES: Rhythm(every=4, most=50),
+        Pace.RANGES_BY_REPLAY: Rhythm(every=16, last=False),
+        Pace.UPDATES: Rhythm(every=UPDATES_EVERY),
+        Pace.REPLAYS: Rhythm(every=50, last=False),
+        Pace.LONG_RUN: Rhythm(doubling_from=0),
+        Pace.REHEARSALS: Rhythm(doubling_from=100),
+    }
+)
+# A noise run is wanted only for its losses. A failure is still looked into.
+NOISE_RUN = Schedule({})
+# Together, these take a few hundredths of the run's time.
+WATCHED = Schedule(
+    {
+        **TRIAL.rhythms,
+        Pace.RANGES: Rhythm(every=32, offset=1),
+        Pace.RANGES_BY_REPLAY: Rhythm(every=256, offset=1, last=False),
+        Pace.UPDATES: Rhythm(every=128, offset=2),
+        Pace.REPLAYS: Rhythm(every=2048, at=(256,), last=False),
+    },
+    meters=False,
+    waits_for_warm_up=True,
+    looks_at_first_skips=True,
+    steps_for_another_triage=100,
+    most_steps_kept=2048,
+)
+# A tiny model's run may be over in seconds, so its first steps get a closer look.
+TINY_MODEL = 1_000_000  # weights
+WATCHED_TINY = replace(
+    WATCHED, rhythms={**WATCHED.rhythms, Pace.RANGES: Rhythm(every=32, offset=1, at=tuple(range(1, 64, 8)))}
+)
