@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .watching.in_process import watch
     from .workers.precision.rounding_optimizers import AdamWKahan, AdamWStochastic
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AdamWKahan",
     "AdamWStochastic",

@@ -146,7 +146,7 @@ function trialPane(id, width) {
     closeButton(),
     element("h2", {}, trial.title),
     element("p", {}, verdictLabel(trial.verdict), ` ${trial.reason ?? ""}`),
-    (trial.unseen ?? []).map((line) => element("p", { class: "warning" }, `? Skipped check ${line}`)),
+    (trial.unseen ?? []).map((line) => element("p", { class: "warning" }, `◌ Skipped check ${line}`)),
     seedTabs(id),
     faultBox(trial),
     outlookBox(trial),
