@@ -75,6 +75,8 @@ def apply_plan(model: Model, plan: str | os.PathLike[str] | Mapping[str, Any]) -
         adapter = under_fsdp.Adapter(wide, bool(policy.fp32_inputs))
         adapter(inner)
         inner.register_forward_pre_hook(adapter)
+    if content.get("verified") is False:
+        warnings.warn("This plan was not verified.", stacklevel=2)
     for advice in _left_to_the_loop(policy, content.get("settings") or {}, named):
         warnings.warn(f"This plan needs a change in your loop: {advice}", stacklevel=2)
     return model

@@ -22,7 +22,7 @@ _BOUNDLESS_HEADROOM = 1e9  # only a format with fp32's range has so much, and th
 
 @dataclass(frozen=True)
 class Change:
-    what: str  # verdict, outlook, loss, headroom or memory
+    what: str  # verdict, outlook, checks, loss, headroom or memory
     old: Any
     new: Any
     direction: str  # worse, better or changed
@@ -82,6 +82,10 @@ def _changes(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Chan
         return  # the figures of a run that broke off say nothing more
     if old.verdict == new.verdict == Verdict.STABLE and bool(old.outlook) != bool(new.outlook):
         yield Change("outlook", old.outlook, new.outlook, "worse" if new.outlook else "better")
+    if old.holds and new.verdict == Verdict.STABLE and new.unseen:
+        yield Change(
+            "checks", "none skipped", f"{', '.join(check.name for check in new.unseen)} skipped", "worse"
+        )
     yield from _loss(old, new, old_seeds)
     was, now = old.metrics["headroom"], new.metrics["headroom"]
     if was and now and min(was, now) < _BOUNDLESS_HEADROOM and max(was / now, now / was) > _HEADROOM_NOISE:

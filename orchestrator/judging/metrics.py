@@ -55,7 +55,7 @@ def _losses(measured: Measurements, gap: Gap | None) -> Metrics:
 
 def _gradients(spec: Spec, measured: Measurements) -> Metrics:
     norms = [norm for norm, applied in zip(measured.grad_norms, measured.applied, strict=True) if applied]
-    checks, limit = measured.gradient_checks, spec.train.clip_norm
+    checks, limit = measured.gradient_checks, spec.train.clip_norm or measured.clip_norm
     sizes = [layer.gradient_rms for layer in measured.layers if layer.gradient_rms]
     scaled = MODES[spec.precision].scale_loss and measured.loss_scales
     skipped = measured.watched.skipped if measured.watched else len(measured.applied) - len(norms)

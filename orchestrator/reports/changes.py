@@ -9,6 +9,7 @@ from .table import paragraph
 
 _WRITTEN: dict[str, Callable[[Any], str]] = {
     "verdict": str,
+    "checks": str,
     "fault": wording.place,
     "outlook": lambda outlook: wording.place(outlook) if outlook else "none",
     "loss": "{:.4g}".format,

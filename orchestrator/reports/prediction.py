@@ -177,7 +177,7 @@ def _only(wanted: bool, cell: str) -> list[str]:
 
 def _notes(plan: Plan) -> Iterator[str]:
     sweep = plan.sweep
-    note = "These are tensors alone, for the longest batch; activ. is what the forward pass keeps."
+    note = "These are tensors alone, for the longest of the first batches; activ. is what the forward pass keeps."
     if sweep.memory:
         note += (
             f" Of {wording.size(sweep.memory)}, {wording.size(usable_bytes(sweep.memory))} count as usable:"
@@ -185,6 +185,8 @@ def _notes(plan: Plan) -> Iterator[str]:
         note += " the rest is a margin for the allocator, CUDA and NCCL."
     yield note
     yield from dict.fromkeys(text for row in plan.rows for text in row.prediction.assumptions)
+    if plan.ranked and any(row.trial.spec.train.accumulate > 1 for row in plan.rows):
+        yield "Micro-batches change a loss that sets rows against each other, as a contrastive one does."
     if sweep.gpu and any(trial.spec.train.total_steps is None for trial in sweep.trials):
         yield "For GPU-hours set train.total_steps, and for a price gpu_hour_price too."
     if plan.ranked and not sweep.gpu:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..recipes import catalog
 from ..scheduling.executor import Executor
 from ..scheduling.work import Work
 from ..store import Store
+from ..workers.schema.file_marks import mark_of
 from ..workers.schema.messages import Failure, Inspection, InspectRequest
 from ..workers.schema.spec import PLAN_KEYS, Spec
 from .console import say
@@ -88,13 +90,16 @@ def say_notes(found: Found) -> None:
 
 
 def set_aside_other_runs(found: Found, trials: list[Trial], store: Store) -> None:
-    """A script may give other weights or batches than it did for a stored twin, as after a new checkpoint."""
+    """Makes a stored result stale if its script now gives other weights or batches, or a file has changed."""
     runs = {request.specs[0].recording: inspection.script_run for request, inspection in found}
+    marks = cache(mark_of)
     for trial in trials:
-        stored, now = store.measurements(trial.id), runs.get(trial.spec.recording)
-        if now and stored and stored.script_run not in ("", now):
-            for earlier in (stored, *store.replicas(trial.id)):
-                earlier.measured_by = "another run of its script"
+        if stored := store.measurements(trial.id):
+            pairs = [(marks(path), mark) for path, mark in stored.files_read.items()]
+            pairs.append((runs.get(trial.spec.recording, "") if stored.script_run else "", stored.script_run))
+            if any(now not in ("", then) for now, then in pairs):
+                for earlier in (stored, *store.replicas(trial.id)):
+                    earlier.measured_by = "other data"
 
 
 def _require_read(found: Found) -> None:

@@ -9,6 +9,7 @@ from ..config.identity import identified, input_paths, with_digests
 from ..definitions import Sweep
 from ..errors import InputError
 from ..judging.results import Results
+from ..recipes import catalog
 from ..reports.saving import save_report
 from ..reports.wording import command_line, counted
 from ..scheduling.executor import Executor
@@ -31,10 +32,11 @@ def run_sweep(sweep: Sweep, store: Store, executor: Executor, with_report: bool 
     sweep = identified(replace(sweep, digests=sweep.digests | digests), machine)
     if sweep.search == "cheapest" and machine.device == "cuda" and sweep.gpu is None:
         raise InputError("On GPUs, search=cheapest needs their name to predict times for, as in gpu=h100.")
+    inspection.set_aside_other_runs([], sweep.trials, store)
     missing = [trial for trial in sweep.trials if not is_settled(store.measurements(trial.id))]
     for ranks in {trial.spec.world_size for trial in missing}:
         executor.require_room(ranks)
-    if missing:
+    if missing or any(catalog.is_script(trial.spec.recipe) for trial in sweep.trials):
         found = inspection.look(sweep.trials, executor)
         inspection.say_notes(found)
         inspection.set_aside_other_runs(found, sweep.trials, store)
@@ -122,7 +124,7 @@ def _say_what_is_stale(sweep: Sweep, store: Store) -> None:
         result for result in results if result and is_stale(result) and result.status != Status.ERROR
     ]:
         trials = counted(len(stale), "trial")
-        say(f"Measuring again {trials} that another version of Orchestrate, or run of the script, measured")
+        say(f"Measuring again {trials} that another version of Orchestrate measured, or on other data")
     fixes = [store.fix(trial.id) for trial in sweep.trials if is_stale(store.measurements(trial.id))]
     if any(fix and is_stale(fix) for fix in fixes):
         say(f"To prove their fixes again: {command_line(['orchestrate', 'fix', str(store.folder)])}")

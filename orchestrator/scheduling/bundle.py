@@ -20,12 +20,12 @@ from ..config.identity import files_under, input_paths, installed_version
 from ..config.sources import sources_of
 from ..definitions import Sweep
 from ..recipes import catalog
-from ..redaction import is_a_secrets_name
+from ..redaction import hidden, is_a_secrets_name
 from ..workers.schema import serial
 from ..workers.schema.spec import Spec
 
 LARGEST = 80 * 10**6  # the Jobs API takes little more; anything beyond must be at its path on the cluster
-_MOST_FILES = 20_000
+_MOST_FILES, _LARGEST_KEY_FILE = 20_000, 4096
 _MANIFEST = "shipped.json"
 _MEDIA = re.compile(rb"\.(wav|flac|ogg|mp3|png|jpe?g|webp|bmp|tiff?|gif)\b", re.IGNORECASE)
 _PACKAGE = Path(__file__).parent.parent
@@ -40,7 +40,8 @@ class Manifest:
 
 def pack(sweep: Sweep) -> bytes:
     files: dict[Path, int] = {}
-    shipped = [path for path in dict.fromkeys(_wanted(sweep)) if _add(_extent(path), files)]
+    named = {Path(path) for trial in sweep.trials for path in input_paths(trial.spec).values()}
+    shipped = [path for path in dict.fromkeys(_wanted(sweep)) if _add(_extent(path, path in named), files)]
     recipes = {trial.spec.recipe for trial in sweep.trials}
     sources = [sources_of(recipe, sweep.directory) for recipe in recipes]
     roots = {str(root) for found in sources for root in found.files.values()}
@@ -96,8 +97,12 @@ def _wanted(sweep: Sweep) -> Iterator[Path]:
 
 
 def _holds_a_secret(path: Path) -> bool:
-    is_a_key = path.suffix in (".pem", ".key", ".env") or path.name.startswith(("id_rsa", "id_e"))
-    return is_a_key or (path.suffix != ".py" and is_a_secrets_name(path.stem.removesuffix("s")))
+    if path.suffix in (".pem", ".key", ".env", ".p12", ".pfx") or path.name.startswith(("id_rsa", "id_e")):
+        return True
+    if path.suffix == ".py" or not os.path.isfile(path) or path.stat().st_size > _LARGEST_KEY_FILE:  # noqa: PTH113
+        return False
+    text = path.read_text(errors="replace") if os.access(path, os.R_OK) else ""
+    return is_a_secrets_name(path.stem.removesuffix("s")) or "PRIVATE KEY" in text or hidden(text) != text
 
 
 def _local(text: str) -> bool:
@@ -105,9 +110,9 @@ def _local(text: str) -> bool:
     return bool(re.fullmatch(r"\w[^\0\n]*", text)) and ".." not in Path(text).parts
 
 
-def _extent(path: Path) -> Iterator[Path]:
+def _extent(path: Path, is_named: bool) -> Iterator[Path]:
     """Its files. A manifest is of no use without the audio or images that lie in its folder."""
-    yield from (file for file in files_under(path) if file == path or not _holds_a_secret(file))
+    yield from (file for file in files_under(path) if is_named or file == path or not _holds_a_secret(file))
     if path.is_file() and path.suffix.lower() not in (".py", ".safetensors") and os.access(path, os.R_OK):
         with path.open("rb") as manifest:
             lists_media = _MEDIA.search(manifest.read(4096).replace(b"\0", b""))

@@ -20,7 +20,7 @@ def artifact_files(results: Results, scratch: Path) -> dict[str, Path]:
         for replica, measured in enumerate([store.measurements(trial.id), *store.replicas(trial.id)]):
             if measured:
                 run = replace(trial, spec=replace(trial.spec, replica=replica))
-                copy.save(run, replace(measured, traceback=""))
+                copy.save(run, replace(measured, traceback="", files_read={}))
         if fix := store.fix(trial.id):
             copy.save_fix(trial.id, fix)
             if fix.plan:

@@ -147,3 +147,19 @@ def test_text_that_is_no_unicode_costs_one_trial_and_no_report(orchestrate):
     assert "Traceback" not in done.stderr and "caf?.wav" in done.stdout
     assert "caf?.wav, or \u732b \U0001f408" in orchestrate("report", "out", "--format", "csv").stdout
     json.dumps(orchestrate.report("out"), ensure_ascii=False).encode()
+
+
+def test_a_result_is_stale_once_a_file_that_its_recipe_opened_has_changed(orchestrate):
+    orchestrate.recipe(
+        changes="""
+        def batches():
+            open("log.txt", "a").write("a file that it writes counts for nothing")
+            return [(torch.ones(4, 8), torch.full((4, 1), float(open("target.txt").read())))]
+        """
+    )
+    losses, said = [], []
+    for target in ("1", "1", "9"):
+        orchestrate.write("target.txt", target)
+        said.append(orchestrate("check", "model.py", "precision=fp32", "train.steps=3", "--out", "out").stderr)
+        losses.append(orchestrate.report("out")["trials"][0]["losses"][0])
+    assert "already done" in said[1] and losses[0] == losses[1] < losses[2]

@@ -32,9 +32,9 @@ def export_weights(trainer: Trainer, folder: Path) -> None:
             if buffer is not None:
                 module._buffers[key] = buffer.cpu().float() if buffer.is_floating_point() else buffer.cpu()
     partial = folder / "weights.partial"
-    for stale in (partial, folder / "weights"):
-        shutil.rmtree(stale, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
     _write(model, partial)
+    shutil.rmtree(folder / "weights", ignore_errors=True)
     partial.rename(folder / "weights")
 
 

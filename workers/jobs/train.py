@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ...recipes import catalog
 from ..emulation import emulate_cuda
 from ..precision.policy import Policy
 from ..probes import PROBES
@@ -24,6 +25,7 @@ from ..training.validation import validate
 from ..watch.schedules import NOISE_RUN, TRIAL
 from ..watch.watch import Watch
 from .export import export_weights
+from .files_read import noting_files_read
 from .recipes import load_recipe
 
 Report = Callable[[Event], None]
@@ -34,10 +36,18 @@ def train(job: Job, request: TrainRequest, measured: Measurements, report: Repor
     folder = Path(request.folder) if request.folder else None
     if folder and job.spec.train.save_weights:
         require_writable(folder)
-    with started(job, measured, folder, report) as trial:
+    is_the_users = not (catalog.is_ours(job.spec.recipe) or catalog.is_script(job.spec.recipe))
+    read: dict[str, str] = {}
+    with (
+        noting_files_read(read) if is_the_users else nullcontext(),
+        started(job, measured, folder, report) as trial,
+    ):
         trial.run()
         if folder and job.spec.train.save_weights and measured.status == Status.FINISHED:
             export_weights(trial.trainer, folder)
+    measured.files_read = {
+        path: mark for path, mark in read.items() if not (folder and path.startswith(str(folder)))
+    }
 
 
 @contextmanager
@@ -72,6 +82,7 @@ class TrialLoop:
         """`until` stops before that step, leaving the trial as the step would find it."""
         measured = self.measured
         measured.data_source = self.trainer.recipe.data_source()
+        measured.clip_norm = self._train.clip_norm or self.trainer.recipe.clip_norm()
         measured.script_run = self.trainer.recipe.script_run()
         for step in count(len(measured.losses)):
             if step == until:

@@ -18,6 +18,7 @@ from ..schema import thresholds
 from ..schema.modes import FORMATS
 from ..schema.records import Fault
 from ..schema.vocabulary import Kind, Phase
+from ..watch.probe import Unseen
 
 
 def collect_gradients(subject: Subject, pager: Pager) -> dict[str, Tensor]:
@@ -130,8 +131,7 @@ class Equivalence:
         subject, tolerance = self._subject, self._tolerance
         if not unwrapped.sound:
             why = f": {type(unwrapped.error).__name__}" if unwrapped.error else ""
-            self.warnings.append(f"The wrap was not checked, as the step does not run unwrapped{why}.")
-            return None, None
+            raise Unseen(f"The step does not run unwrapped{why}.")
         error = gradient_error(gradients, unwrapped.gradients, least_norm)
         if subject.ranks.size > 1:
             whole = self._replayer.run(moment, self._replayer.policy, split=False)
@@ -141,11 +141,10 @@ class Equivalence:
                 if whole_error <= max(tolerance, self._rounding):
                     return whole_error, None
                 if whole.drew_random_numbers or self._batch_norms:
-                    self.warnings.append(
-                        "The wrap was not checked: the loss talks to other ranks, and each rank has its own "
+                    raise Unseen(
+                        "The loss talks to other ranks, and each rank has its own "
                         "random masks or BatchNorm statistics, so no single process can repeat it."
                     )
-                    return None, None
                 if self._collectives and whole.sound:
                     return whole_error, self._cut_gradient(moment, gradients, whole, whole_error)
             elif error > tolerance >= whole_error:
@@ -164,11 +163,10 @@ class Equivalence:
         else:
             fault = self._buffers(moment, unwrapped) or self._drifted_buffers(moment, unwrapped)
         if fault and not self._repeats(moment, unwrapped):
-            self.warnings.append(
-                "The wrap was not checked, as the step cannot be repeated: the recipe changes its weights "
+            raise Unseen(
+                "The step cannot be repeated: the recipe changes its weights "
                 "in forward, or keeps a generator or a counter outside the model's attributes."
             )
-            return None, None
         return error, fault
 
     def _cut_gradient(

@@ -202,6 +202,8 @@ class Measurements:
     batch_size: int | None = None
     data_source: str | None = None
     script_run: str = ""  # a fingerprint of the weights and batches that a script began with
+    files_read: dict[str, str] = field(default_factory=dict)  # by a user's recipe, each with its mark
+    clip_norm: float | None = None  # the limit, which may be a script's own
     hardware: str = ""
     measured_by: str = ""  # the version of the code that ran the trial
     resumed_at: int | None = None

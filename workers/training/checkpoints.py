@@ -3,7 +3,9 @@
 import copy
 import os
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,12 +111,14 @@ class Checkpoints:
                     state["progress"] = self._history.read(state["history"])
             except Exception:
                 state = None
-            if ranks.any(state is None) or state is None:
+            if ranks.any(state is None or state.get("format", 1) > FORMAT) or state is None:
+                self._set_aside([step], f"The checkpoint of step {step} could not be read.")
                 continue
             if ranks.any(not self._fits(state)):
-                self._trainer.parallel.warnings.append(
+                self._set_aside(
+                    self._stored(),
                     f"The checkpoint of step {step} holds another model or optimizer than the recipe now "
-                    "builds, so the run started afresh."
+                    "builds, so the run started afresh.",
                 )
                 return None
             self._restore(state)
@@ -123,6 +127,15 @@ class Checkpoints:
                 self._history.continue_from(state["history"], copy.deepcopy(state["progress"]))
             return state["progress"]
         return None
+
+    def _set_aside(self, steps: Iterable[int], why: str) -> None:
+        """Or the next save would delete them."""
+        aside = self._path(0).parent / "set-aside"
+        self._trainer.parallel.warnings.append(f"{why} It is kept in {aside}.")
+        with suppress(OSError):
+            aside.mkdir(exist_ok=True)
+            for path in map(self._path, steps):
+                path.replace(aside / f"{path.stat().st_mtime_ns}-{path.name}")
 
     def _fits(self, state: dict[str, Any]) -> bool:
         def outline(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:

@@ -56,7 +56,8 @@ def tradeoffs_of(cells: list[Cell], predicted: bool = False) -> Tradeoffs:
     least: dict[str, float] = {}  # by variant, the memory of the last point on its front
     for seconds, peak, cell in sorted(placed, key=lambda place: place[:2]):
         group, has_outlook = variant_name(cell.trial), any(result.outlook for result in cell.results)
-        on_front = cell.verdict == Verdict.STABLE and not has_outlook and peak < least.get(group, math.inf)
+        holds = cell.verdict == Verdict.STABLE and all(result.holds for result in cell.results)
+        on_front = holds and peak < least.get(group, math.inf)
         if on_front:
             least[group] = peak
         label = f"{cell.trial.spec.precision} {variant(cell.trial)}".strip()

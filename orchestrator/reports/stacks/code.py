@@ -25,6 +25,13 @@ def as_code(result: Result, spec: Spec, stack: str, remarks: list[str]) -> str:
     if changes:
         comments.append(f"{NAMES[stack]} cannot express this set-up. Below is the nearest, which is untried:")
         comments += [f"- {change}" for change in changes]
+    if len(set(result.measured.learning_rates)) > 1 and not (
+        spec.train.warmup_steps or spec.train.schedule != "constant"
+    ):
+        comments.append("The rate followed a schedule of your own. Keep that: below is only its peak.")
+    spec = replace(
+        spec, train=replace(spec.train, clip_norm=spec.train.clip_norm or result.measured.clip_norm)
+    )
     quantised = filter_for(result, spec)
     if quantised:  # torchao converts the layers, and the rest of the code is the twin's
         spec = replace(spec, precision=twin_mode(spec.precision))
@@ -58,7 +65,7 @@ def as_code(result: Result, spec: Spec, stack: str, remarks: list[str]) -> str:
 def _optimizer_options(result: Result, spec: Spec) -> dict[str, Any]:
     """The rate and eps are those measured, as the recipe may have made its own optimizer."""
     train, rates = spec.train, result.measured.learning_rates
-    peak_rate = rates[0] * max(1, train.warmup_steps) if rates else train.lr
+    peak_rate = max(rates[0] * train.warmup_steps, *rates) if rates else train.lr
     options = {
         "lr": float(f"{peak_rate:.12g}"),
         "eps": train.eps or result.measured.adam_eps or 1e-8,

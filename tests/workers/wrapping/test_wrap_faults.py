@@ -49,7 +49,7 @@ def test_a_split_batch_that_changes_the_loss_is_a_warning(
 def test_a_step_that_cannot_be_repeated_is_not_blamed_on_the_wrap(name, make_spec, shape, run_on_ranks):
     measured = run_on_ranks(make_spec(shape(name), "fp32", "checkpoint"))
     assert [check.wrap_fault for check in measured.gradient_checks] == [None]
-    assert "was not checked" in measured.warnings[0]
+    assert measured.check("wrap").state == "skipped"
 
 
 @pytest.mark.parametrize(
