@@ -1,6 +1,6 @@
 """`check script:` on a script that takes long to start, beside one start-up plus the same check without it.
 
-    python benchmarks/script_start.py [SECONDS]
+python benchmarks/script_start.py [SECONDS]
 """
 
 import subprocess

@@ -15,7 +15,8 @@ from ..store import Store
 def artifact_files(results: Results, scratch: Path) -> dict[str, Path]:
     """By their name in the artifact. They are written afresh to `scratch`, so nothing else rides along."""
     store, copy, sweep = results.store, Store(scratch), results.sweep
-    copy.save_sweep(_without_commands(sweep))
+    stored = store.earlier_sweep() or sweep  # without the overrides of this publication
+    copy.save_sweep(_without_commands(replace(sweep, wandb=stored.wandb)))
     for trial in _without_commands(sweep).trials:
         for replica, measured in enumerate([store.measurements(trial.id), *store.replicas(trial.id)]):
             if measured:

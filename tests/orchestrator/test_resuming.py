@@ -160,6 +160,8 @@ def test_a_result_is_stale_once_a_file_that_its_recipe_opened_has_changed(orches
     losses, said = [], []
     for target in ("1", "1", "9"):
         orchestrate.write("target.txt", target)
-        said.append(orchestrate("check", "model.py", "precision=fp32", "train.steps=3", "--out", "out").stderr)
+        said.append(
+            orchestrate("check", "model.py", "precision=fp32", "train.steps=3", "--out", "out").stderr
+        )
         losses.append(orchestrate.report("out")["trials"][0]["losses"][0])
     assert "already done" in said[1] and losses[0] == losses[1] < losses[2]

@@ -16,12 +16,10 @@ from ... import temporary
 from ..runtime import free_memory
 from ..runtime.ranks import Asked
 from ..runtime.subject import Subject
-from ..runtime.tensors import map_tensors, size_in_bytes
+from ..runtime.tensors import map_tensors
 from ..tap.ops import seeing_calls
 from ..tap.patches import Patches
 from . import python_state
-
-_LOOK_AFTER, _MARGIN = 2**24, 4  # bytes made between two looks at the host; times the largest result so far
 
 
 @contextmanager
@@ -85,7 +83,7 @@ def redirected(subject: Subject, twin: nn.Module) -> Iterator[None]:
         for key, tensor in (module._parameters | module._buffers).items()
         if tensor is not None and (other := (copy._parameters | copy._buffers).get(key)) is not None
     }
-    require_room = _HostGuard() if subject.ranks.device.type == "cpu" else _nothing
+    require_room = free_memory.HostGuard()
 
     def run(func: Any, args: Any, kwargs: Any) -> Any:
         if "c10d" in (getattr(func, "__module__", None) or ""):
@@ -104,21 +102,6 @@ def redirected(subject: Subject, twin: nn.Module) -> Iterator[None]:
     finally:
         for generator, state in generators.items():
             generator.set_state(state)
-
-
-class _HostGuard:
-    """A replay may keep far more than the run does, as it lacks the run's checkpointing."""
-
-    def __init__(self) -> None:
-        self._made = self._largest = 0
-
-    def __call__(self, result: Any) -> None:
-        size = size_in_bytes(result) if type(result) is Tensor and result._base is None else 0
-        self._made, self._largest = self._made + size, max(self._largest, size)
-        if self._made >= _LOOK_AFTER:
-            self._made = 0
-            if free_memory.on_the_host() < _MARGIN * self._largest:
-                raise MemoryError("It was ended before the host ran out of memory.")
 
 
 def _twins(subject: Subject, twin: nn.Module) -> dict[nn.Module, nn.Module]:

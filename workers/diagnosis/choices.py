@@ -16,7 +16,7 @@ from ..schema import thresholds
 from ..schema.modes import Format
 
 _RANKING = {"argmax", "argmin", "max", "min", "amax", "amin", "aminmax", "topk", "sort", "argsort"}
-_RANKING |= {"kthvalue", "median"}
+_RANKING |= {"kthvalue", "median", "gumbel_softmax"}
 _COMPARING = {"lt", "le", "gt", "ge", "eq", "ne", "less", "less_equal", "greater", "greater_equal"}
 _COMPARING |= {"maximum", "minimum", "fmax", "fmin"}
 _COMPARING |= {"item", "tolist", "numpy", "array"}  # Python may then choose, as a matcher does

@@ -76,7 +76,7 @@ class Replayer:
             self._built[name] = parameter.data = self.pager.adopt(parameter.data)
         self._built_buffers = read_state(dict(model.named_modules()), subject.ranks.device).buffers
         self._unset_buffers = {
-            (name, key) for name, module in model.named_modules() for key in module._buffers
+            (name, key) for name, module in model.named_modules() for key, _ in module._buffers.items()
         } - self._built_buffers.keys()
         return model
 

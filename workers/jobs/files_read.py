@@ -17,7 +17,8 @@ _opened: list[dict[str, bool]] = []  # by path, whether it was only read
 @contextmanager
 def noting_files_read(marks: dict[str, str]) -> Iterator[None]:
     _install_the_hook()
-    _opened.append(opened := {})
+    opened: dict[str, bool] = {}
+    _opened.append(opened)
     try:
         yield
     finally:

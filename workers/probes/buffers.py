@@ -33,7 +33,11 @@ class StuckBuffers(Probe):
 
     def look(self) -> Found:
         subject, watch = self.subject, self.watch
-        narrow = any(each.dtype in HALF for module in subject.names for each in floats_in(module._buffers))
+        narrow = any(
+            each.dtype in HALF
+            for module in subject.names
+            for each in floats_in(list(module._buffers.values()))
+        )
         if subject.spec.precision == "fp32" or not subject.ranks.any(narrow) or watch.replays.is_resting():
             return ()
         watch.replays.hold(watch.step, watch.batch)
@@ -93,9 +97,9 @@ class Movements(Probe):
     def _samples(self) -> Iterator[tuple[tuple[str, bool], Tensor, torch.dtype]]:
         subject = self.subject
         tensors = {(name, False): p for name, p in subject.parallel.parameters.items() if not p.requires_grad}
-        registered = [(module, key) for module in subject.names for key in module._buffers]
+        registered = [(module, key) for module in subject.names for key, _ in module._buffers.items()]
         for module, key in registered + self._plain:
-            if isinstance(buffer := module._buffers.get(key, vars(module).get(key)), Tensor):
+            if isinstance(buffer := getattr(module, key, None), Tensor):
                 tensors[f"{subject.names[module]}.{key}".lstrip("."), True] = buffer
         for label, tensor in tensors.items():
             if floats_in(local(tensor)) and not tensor.is_sparse and not tensor.is_meta:

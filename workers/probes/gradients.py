@@ -49,7 +49,8 @@ class Gradients(Probe):
     def _compare(self, moment: Moment) -> GradientCheck:
         replays = self.watch.replays
         comparison = compare_with_fp32(replays.replayer, moment, replays.replayer.policy, self.watch.floors)
-        replays.unwrapped = comparison.own
+        if not replays.replayer.pager.budget:  # whatever outlives the paging is made whole
+            replays.unwrapped = comparison.own
         if comparison.check.error is None:
             error = comparison.own.error or replays.replayer.run(moment, replays.replayer.fp32).error
             outcome = f"raised {exceptions.summary(error)}" if error else "is not finite."

@@ -1,5 +1,6 @@
 """How much more memory this process may take. A host that runs out does not raise: it kills."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 _SPARED = 2**27  # bytes that are left to the run itself
+_LOOK_AFTER, _MARGIN = 2**24, 4  # bytes made between two looks; times the largest result so far
 _CGROUPS = Path("/sys/fs/cgroup")
 # By the version of cgroups: the folder, its limits, its usage, and the part of that which is idle cache.
 _SECOND = "", ("memory.max", "memory.high"), "memory.current", "inactive_file"
@@ -17,6 +19,30 @@ _FIRST = "memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_i
 def on_the_host() -> int:
     """Within the limit of its container or its Slurm job, too."""
     return max(0, min([_of_the_machine(), *_of_its_cgroups()]) - _SPARED)
+
+
+class HostGuard:
+    """Is shown each op's result, and ends a replay in time. That may keep far more than its run does."""
+
+    def __init__(self) -> None:
+        self._made = self._largest = 0
+
+    def __call__(self, result: object) -> None:
+        if type(result) is not torch.Tensor or not result.is_cpu or result.layout != torch.strided:
+            return
+        size = 0 if result._is_view() or result.is_nested else result.nbytes
+        self._made, self._largest = self._made + size, max(self._largest, size)
+        if self._made >= _LOOK_AFTER:
+            self._made = 0
+            if on_the_host() < _MARGIN * self._largest:
+                raise MemoryError("It was ended before the host ran out of memory.")
+
+
+def trim(file: int) -> None:
+    """Hands back what the allocator has free, and what the kernel has cached of a file."""
+    with suppress(AttributeError):  # only Linux has these
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def on_the_card(device: torch.device) -> int:

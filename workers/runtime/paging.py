@@ -6,6 +6,7 @@ shape and its place in the graph; only its storage is emptied, as FSDP empties a
 
 import ctypes
 import gc
+import os
 import tempfile
 import weakref
 from collections import OrderedDict, defaultdict
@@ -19,9 +20,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..tap.ops import seeing_calls, seeing_ops, unseen_calls, unseen_ops
+from . import free_memory
 from .tensors import tensors_in
 
 _SMALLEST_PAGE = 2**14  # bytes
+_MOST_UNFLUSHED, _AMPLE = 2**24, 16  # bytes; times the budget
 # These read a tensor's memory without an op.
 _READERS = {
     "tolist",
@@ -48,6 +51,7 @@ class Pager:
 
     def __init__(self, budget: int | None) -> None:
         self.budget = budget
+        self._guard, self._unflushed = free_memory.HostGuard(), 0
         self._failure: OSError | None = None
         self._pages: dict[int, _Page] = {}
         self._resident: OrderedDict[int, _Page] = OrderedDict()  # the least recently used first
@@ -96,6 +100,7 @@ class Pager:
         self.use((args, kwargs))
         result = func(*args, **kwargs)
         self.use(result, track=True, besides=(args, kwargs))
+        self._guard(result)
         return result
 
     def _run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -170,9 +175,19 @@ class Pager:
             self._file.write(_memory(host))
             self._file.flush()  # so that a full disk is known while the values still exist
             storage.resize_(0)
+        self._unflushed += page.size
+        if self._unflushed > _MOST_UNFLUSHED:
+            self._give_memory_back()
         self._file_size, page.offset = max(self._file_size, offset + page.size), offset
         del self._resident[id(storage)]
         self._held -= page.size
+
+    def _give_memory_back(self) -> None:
+        """A container is charged for what is not yet on the disk, and for what the allocator has kept."""
+        self._unflushed = 0
+        if free_memory.on_the_host() < _AMPLE * max(self.budget or 0, _MOST_UNFLUSHED):
+            os.fsync(self._file.fileno())
+            free_memory.trim(self._file.fileno())
 
     def _page_in(self, page: _Page) -> None:
         storage = page.storage()

@@ -61,8 +61,7 @@ class JoinedRay(Executor):
         # Packed before joining, which has every node unpack a job's working directory. Where nodes share
         # Ray's temporary folder, each first removes the copy that this driver runs in.
         self._archive = archive or bundle.pack(sweep)
-        if archive is None:
-            logging.getLogger(__name__).info("%s", bundle.describe(self._archive, sweep.directory))
+        self._is_the_users_machine = archive is None
 
     def survey(self) -> tuple[Machine, dict[str, str]]:
         return self._surveyed
@@ -107,6 +106,8 @@ class JoinedRay(Executor):
         machine = self.survey()[0]
         from .cluster import Cluster
 
+        if self._is_the_users_machine:
+            logging.getLogger(__name__).info("%s", bundle.describe(self._archive, self._sweep.directory))
         cluster = Cluster(self._sweep, machine, self._archive, self._growth)
         self._cleanup.callback(cluster.stop)
         return cluster

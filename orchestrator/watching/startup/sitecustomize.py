@@ -19,6 +19,6 @@ if os.environ.get("ORCHESTRATE_WATCHED_PREFIX") == sys.prefix:
 # The one that this has taken the place of.
 _ours = sys.modules.pop("sitecustomize")
 try:
-    import sitecustomize  # noqa: F401
+    __import__("sitecustomize")
 except ImportError:
     sys.modules["sitecustomize"] = _ours

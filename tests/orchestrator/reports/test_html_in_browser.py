@@ -72,7 +72,7 @@ def every_kind(folder):
         (
             trial("bf16-master"),
             Measurements("error", "Lost.", "Traceback: here"),
-            ["error", "Traceback: here"],
+            ["error", "with its traceback, is in logs/"],
         ),
         (trial("fp16-master"), None, ["unfinished"]),
         (trial("bf16-mixed", wrap="fsdp"), trained(), ["inconclusive"]),

@@ -75,10 +75,10 @@ def with_a_full_disk(after, job):
 
 
 @pytest.mark.parametrize("after", [0, 100])
-def test_a_comparison_that_finds_no_room_is_skipped_with_a_warning(after, call_on_ranks):
+def test_a_comparison_that_finds_no_room_is_skipped_with_the_reason(after, call_on_ranks):
     measured = call_on_ranks(partial(with_a_full_disk, after), Job(replace(spec_of(None), world_size=2)))
     assert (measured.status, len(measured.losses)) == ("finished", 1), measured.traceback
-    assert any("No space left" in warning for warning in measured.warnings)
+    assert "No space left" in measured.check("gradients").reason
 
 
 def test_paged_gradients_are_those_of_plain_pytorch_and_survivors_are_whole():
