@@ -65,6 +65,8 @@ def _failing_rows(piece: Piece, fails: Fails) -> list[int]:
     def fail(rows: Sequence[int]) -> bool:
         return fails(piece.with_rows([rows[index % len(rows)] for index in range(piece.rows)]))
 
+    if piece.rows > _ROWS_NAMED and all(fail([row]) for row in (0, piece.rows // 2, piece.rows - 1)):
+        return []  # any row will do, and a large model's replays are slow
     found, suspects, replays = list[int](), [range(piece.rows)] if piece.rows > 1 else [], 0
     while suspects and replays < _MOST_REPLAYS:
         rows = suspects.pop()
