@@ -68,7 +68,11 @@ _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
             "help": "what follows the first fault",
         },
     ),
-    "watch out": ("--out", {"metavar": "DIR", "type": _folder, "help": "where the findings go"}),
+    "accept": (
+        "--accept",
+        {"metavar": "KIND", "action": "append", "default": [], "help": "a kind of finding that is meant"},
+    ),
+    "watch out": ("--out", {"metavar": "DIR", "type": _folder, "help": "where results go"}),
     "wandb": (
         "--wandb",
         {"action": "store_true", "help": "also log to the script's W&B run, or to a new one"},
@@ -81,7 +85,7 @@ _COMMANDS = {
     "check": ("try one model in fp32, bf16-mixed and fp16-mixed; a gate for CI", ("recipe", *_RUNNING)),
     "watch": (
         "run a training script unchanged, and diagnose its first fault",
-        ("watch out", "on fault", "wandb", "script"),
+        ("watch out", "on fault", "accept", "wandb", "script"),
     ),
     "report": ("print a sweep's results", ("folder", "format")),
     "explain": ("say what broke, where, and why", ("folder", "trial")),

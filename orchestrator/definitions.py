@@ -96,6 +96,7 @@ class Sweep:
     gpu: Gpu | None = None
     gpu_hour_price: float | None = None
     search: str = "grid"
+    accept: list[str] = field(default_factory=list)  # kinds of finding that are meant
 
 
 @dataclass(frozen=True)

@@ -19,4 +19,6 @@ def run(arguments: Namespace) -> int:
     results = run_and_print(sweep, arguments.out, address)
     # A twin that was only added for comparison cannot pass the gate for the modes that were asked for.
     asked = {result.verdict for result in results.finished if not result.trial.added}
-    return exit_code(results) or (FINISHED if asked - {Verdict.SKIPPED} == {Verdict.STABLE} else NOT_STABLE)
+    is_stable = asked - {Verdict.SKIPPED} == {Verdict.STABLE}
+    is_as_meant = not any(result.has_a_faulty_finding for result in results.finished)
+    return exit_code(results) or (FINISHED if is_stable and is_as_meant else NOT_STABLE)

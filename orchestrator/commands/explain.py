@@ -12,7 +12,7 @@ _FEW = 4
 def run(arguments: Namespace) -> int:
     results = Results(Store(arguments.folder))
     if arguments.trial:
-        print(explain(results, [results.find(arguments.trial)]))
+        print(explain(results, [results.find(arguments.trial)], alone=True))
         return 0
     chosen = [result for result in results.finished if not result.holds or result.warnings]
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in results.counts.items())
@@ -20,6 +20,6 @@ def run(arguments: Namespace) -> int:
     print(f"{finished}: {counts}." if counts else f"{finished}.")
     if not chosen:  # nothing went wrong, so the margins are what there is to say
         chosen = results.finished if len(results.finished) <= _FEW else list(results.recommended.values())
-    if chosen:
+    if chosen or results.findings:
         print(f"\n{explain(results, chosen)}")
     return 0

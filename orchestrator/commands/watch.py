@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from ..errors import InputError
 from ..recipes.catalog import SCRIPT_PREFIX
+from ..watching.options import Options
 from ..watching.script import watch_script
 
 
@@ -12,4 +13,7 @@ def run(arguments: Namespace) -> int:
     if not words:
         raise InputError("Name the script to run, as in `orchestrate watch train.py --lr 3e-4`.")
     script = words[0].removeprefix(SCRIPT_PREFIX)
-    return watch_script(script, words[1:], arguments.out, arguments.on_fault, arguments.wandb)
+    accept = [kind for kinds in arguments.accept for kind in kinds.split(",")]
+    return watch_script(
+        script, words[1:], arguments.out, Options(arguments.on_fault, arguments.wandb, accept)
+    )

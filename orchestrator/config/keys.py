@@ -11,12 +11,14 @@ from ..errors import InputError, suggestion
 from ..recipes import catalog
 from ..workers.schema.modes import mode_name
 from ..workers.schema.spec import OPTIMIZERS, SCHEDULES, SELECTIVE
+from ..workers.schema.vocabulary import Mistake
 
 Check = Callable[[Any], Any]
 
 OPEN_SECTIONS = ("model", "data", "train")  # a recipe may read keys of its own there
 SECTIONS = (*OPEN_SECTIONS, "wrap", "resources", "wandb", "script")
 LIST_KEYS = (
+    "accept",
     "fp32_modules",
     "bf16_modules",
     "cast_modules",
@@ -26,7 +28,18 @@ LIST_KEYS = (
     "script.args",
     "wandb.upload",
 )
-_WHOLE_SWEEP = ("device", "memory", "pip", "twins", "gpu", "gpu_hour_price", "search", "resources", "wandb")
+_WHOLE_SWEEP = (
+    "accept",
+    "device",
+    "memory",
+    "pip",
+    "twins",
+    "gpu",
+    "gpu_hour_price",
+    "search",
+    "resources",
+    "wandb",
+)
 _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -98,6 +111,10 @@ def choice(*choices: str, off: str = "", aliases: dict[str, str] | None = None) 
     return check
 
 
+def mistakes(value: Any) -> list[str]:
+    return list(map(choice(*map(str, Mistake)), _texts(value)))
+
+
 def _optional(check: Check) -> Check:
     return lambda value: None if value is None else check(value)
 
@@ -167,6 +184,7 @@ KEYS: dict[str, Check] = {
     "search": choice("grid", "cheapest"),
     "pip": _texts,
     "twins": _flag,
+    "accept": mistakes,
     "train.steps": _optional(whole(1)),
     "train.epochs": _optional(whole(1)),
     "train.max_seconds": _optional(positive),

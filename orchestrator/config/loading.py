@@ -89,6 +89,7 @@ def _sweep(name: str, axes: Axes, overrides: Sequence[str], folders: list[Path],
         gpu=gpu,
         gpu_hour_price=first.get("gpu_hour_price"),
         search=first.get("search", "grid"),
+        accept=first.get("accept", []),
     )
 
 

@@ -1,13 +1,13 @@
 """One trial, judged."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from ..definitions import Fix, Trial
-from ..workers.schema.records import NO_TURN, Check, Measurements, Outlook
-from ..workers.schema.vocabulary import Ended, State, Verdict
+from ..workers.schema.records import NO_TURN, Check, Finding, Measurements, Outlook
+from ..workers.schema.vocabulary import Ended, Severity, State, Verdict
 from . import metrics
 from .case import Judgement
 from .verdicts import FAILURES, checks_of
@@ -31,6 +31,7 @@ class Result:
     warnings: list[str]
     fix: Fix | None = None  # with no overrides where nothing helped
     outlook: Outlook | None = None
+    findings: list[Finding] = field(default_factory=list)  # faults first; an accepted kind is a note
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -45,6 +46,10 @@ class Result:
         return [
             check for check in self.checks if check.state == State.SKIPPED and check.reason not in evident
         ]
+
+    @property
+    def has_a_faulty_finding(self) -> bool:
+        return any(finding.severity == Severity.FAULT for finding in self.findings)
 
     @property
     def ended(self) -> Ended | None:

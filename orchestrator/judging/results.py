@@ -10,9 +10,9 @@ from typing import Any
 from ..definitions import Sweep, Trial
 from ..errors import InputError
 from ..store import Store, without_secrets
-from ..workers.schema.records import Measurements
+from ..workers.schema.records import Finding, Measurements
 from ..workers.schema.vocabulary import Status, Verdict
-from . import margins, metrics, outlooks, recommendations
+from . import findings, margins, metrics, outlooks, recommendations
 from .cost.forecasts import cost_metrics
 from .recommendations import Recommendation
 from .result import Result, set_up_of
@@ -52,7 +52,7 @@ class Results:
         trials = {trial.id: trial for trial in self.sweep.trials}
         judged = [result_of(store, trial, trials.get(trial.twin or "")) for trial in trials.values()]
         priced = [replace(r, metrics=r.metrics | cost_metrics(r.trial, self.sweep)) for r in judged if r]
-        self.finished = _with_lr_sensitivity(priced)
+        self.finished = findings.with_findings(_with_lr_sensitivity(priced), self.sweep.accept)
         self.by_id = {result.trial.id: result for result in self.finished}
         self.unfinished = [trial for trial in trials.values() if trial.id not in self.by_id]
 
@@ -72,6 +72,11 @@ class Results:
     def ranks_by_prediction(self) -> bool:
         """Whether the trials ran on a CPU, and have predicted GPU times."""
         return any(result.emulated and result.metrics.get("gpu_step_seconds") for result in self.finished)
+
+    @cached_property
+    def findings(self) -> list[tuple[Result, Finding]]:
+        """Each once for its recipe, with the first trial that has it."""
+        return findings.once_for_each_recipe(self.finished)
 
     @cached_property
     def counts(self) -> dict[str, int]:

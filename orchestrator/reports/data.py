@@ -11,6 +11,7 @@ from ..store import FORMAT
 from ..workers.schema import serial
 from ..workers.schema.modes import MODES
 from ..workers.schema.quantisations import QUANTISATIONS
+from .wording import heading
 
 _FAULT_KEYS = ("kind", "module", "op", "phase", "step", "source", "message")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -45,6 +46,7 @@ def record(result: Result) -> dict[str, Any]:
         "verdict": result.verdict,
         "reason": result.judgement.reason,
         "fault": fault and {key: getattr(fault, key) for key in _FAULT_KEYS},
+        "findings": result.findings,
         "outlook": result.outlook,
         "checks": [
             {"name": check.name, "state": check.state} | ({"reason": check.reason} if check.reason else {})
@@ -109,6 +111,7 @@ def flat_row(result: Result) -> dict[str, Any]:
         row[f"fault_{key}"] = getattr(fault, key, None)
     for key in ("kind", "module", "step", "message"):
         row[f"outlook_{key}"] = getattr(result.outlook, key, None)
+    row["findings"] = "; ".join(f"{each.severity}: {heading(each)}" for each in result.findings)
     row["skipped_checks"] = " ".join(f"{check.name}: {check.reason}" for check in result.unseen)
     row["ended"] = result.ended
     row["warnings"] = " ".join(result.warnings)

@@ -21,9 +21,16 @@ _PHASES = {
 _TIGHTEST = 3
 
 
-def explain(results: Results, chosen: list[Result]) -> str:
+def explain(results: Results, chosen: list[Result], alone: bool = False) -> str:
+    """With `alone`, the findings are those of the one chosen trial, and not the whole sweep's."""
     folder = str(results.store.folder)
-    blocks = ["\n".join(_about(result, results)) for result in chosen]
+    found = [(chosen[0], each) for each in chosen[0].findings] if alone else results.findings
+    several = len({result.trial.recipe for result in results.finished}) > 1
+    blocks = [
+        paragraph((f"{result.trial.recipe}: " if several else "") + wording.account(finding), rest="  ")
+        for result, finding in found
+    ]
+    blocks += ["\n".join(_about(result, results)) for result in chosen]
     if any(result.needs_fix and result.fix is None for result in chosen):
         one = [chosen[0].trial.id] if len(chosen) == 1 else []
         blocks.append(f"Next: {wording.command_line(['orchestrate', 'fix', folder, *one])}")

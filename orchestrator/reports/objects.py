@@ -45,6 +45,7 @@ class TrialRecord(Record):
     reason: str
     fault: FaultRecord | None
     outlook: FaultRecord | None
+    findings: list[Record]
     checks: list[Record]
     ended: str | None
     warnings: list[str]

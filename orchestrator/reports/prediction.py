@@ -177,7 +177,8 @@ def _only(wanted: bool, cell: str) -> list[str]:
 
 def _notes(plan: Plan) -> Iterator[str]:
     sweep = plan.sweep
-    note = "These are tensors alone, for the longest of the first batches; activ. is what the forward pass keeps."
+    note = "These are tensors alone, for the longest of the first batches; "
+    note += "activ. is what the forward pass keeps."
     if sweep.memory:
         note += (
             f" Of {wording.size(sweep.memory)}, {wording.size(usable_bytes(sweep.memory))} count as usable:"

@@ -37,6 +37,7 @@ def as_table(results: Results) -> str:
     watched = any(trial.watched for trial in results.sweep.trials)
     emulated = results.sweep.machine.device == "cpu" and not watched
     parts = [
+        _findings(results),
         _matrix("Verdict (steps)", grid, _verdict),
         _matrix("Peak memory", grid, _figure("peak_bytes", wording.size)),
     ]
@@ -55,6 +56,15 @@ def as_table(results: Results) -> str:
         parts.append(_recommended(results, emulated))
     parts += [_notes(results, emulated), next_command(results)]
     return "\n\n".join(filter(None, parts))
+
+
+def _findings(results: Results) -> str:
+    entries = [
+        paragraph(f"{result.trial.recipe}: {finding.severity}, {wording.heading(finding)}", "  ", "    ")
+        + f"\n{paragraph(finding.message, '    ')}\n{paragraph(f'Cure: {finding.cure}', '    ')}"
+        for result, finding in results.findings
+    ]
+    return _listed("Findings, which fp32 shares", entries, "--format json")
 
 
 def _predicted_costs(results: Results, grid: Grid) -> list[str]:

@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from ..definitions import Trial
-from ..workers.schema.records import Check, Fault, Outlook
-from ..workers.schema.vocabulary import Kind, Phase
+from ..workers.schema.records import Check, Fault, Finding, Outlook
+from ..workers.schema.vocabulary import Kind, Phase, Severity
 
 _BARE = re.compile(r"[A-Za-z_/.][\w/.:*@+-]*", re.ASCII)
 
@@ -87,6 +87,18 @@ def skipped_checks(checks: list[Check]) -> list[str]:
     """A line for each reason."""
     reasons = dict.fromkeys(check.reason for check in checks)
     return [f"{', '.join(c.name for c in checks if c.reason == reason)}: {reason}" for reason in reasons]
+
+
+def heading(finding: Finding) -> str:
+    """Such as "padding in blocks.0.conv (op conv1d, model.py:21)"."""
+    place = f"{finding.kind} in {finding.module}" if finding.module else finding.kind
+    details = ", ".join(filter(None, (finding.op and f"op {finding.op}", finding.source)))
+    return f"{place} ({details})" if details else place
+
+
+def account(finding: Finding) -> str:
+    label = "Finding" if finding.severity == Severity.FAULT else "Note"
+    return f"{label}: {heading(finding)}. {finding.message} Cure: {finding.cure}"
 
 
 def place(fault: Fault | Outlook) -> str:

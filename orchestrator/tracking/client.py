@@ -162,6 +162,8 @@ class Run:
         # wandb would turn NaN into null, which reads as "not measured".
         self._run.summary.update(serial.plain(content.summary))
         self._run.tags = (*(tag for tag in self._run.tags or () if not is_our_tag(tag)), *content.tags)
+        for title, text in content.alerts.items():
+            self._run.alert(title=title[:64], text=text, wait_duration=0)
 
     def finish(self, failed: bool = False) -> None:
         """Waits for the upload. Safe on any thread."""

@@ -14,6 +14,7 @@ from ..reports.data import flat_row, labels
 from ..reports.wording import command_line, place, title
 from ..workers.schema.modes import FORMATS
 from ..workers.schema.records import Measurements, Step
+from ..workers.schema.vocabulary import Severity
 
 Row = dict[str, Any]
 
@@ -36,6 +37,7 @@ class Content:
     rows: list[Row] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     tags: list[str] = field(default_factory=list)
+    alerts: dict[str, str] = field(default_factory=dict)  # by their titles
 
 
 def sweep_config(sweep: Sweep) -> dict[str, str]:
@@ -78,6 +80,9 @@ def content_of(result: Result, twin: Measurements | None) -> Content:
     tags += [f"skipped:{check.name}" for check in result.unseen]
     if fault:
         tags.append(f"fault:{fault.kind}")
+    tags += dict.fromkeys(
+        f"finding:{each.kind}" for each in result.findings if each.severity == Severity.FAULT
+    )
     if result.outlook:
         tags.append(f"outlook:{result.outlook.kind}")
     if fix:
@@ -132,5 +137,5 @@ def _probe_rows(measured: Measurements) -> list[Row]:
 def is_our_tag(tag: str) -> bool:
     """Others were added by a person, and stay when a run is published again."""
     return tag in (*VERDICTS, "emulated", "warning", "summary") or tag.startswith(
-        ("fault:", "skipped:", "outlook:", "fix:")
+        ("fault:", "finding:", "skipped:", "outlook:", "fix:")
     )

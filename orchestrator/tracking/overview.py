@@ -10,7 +10,8 @@ from ..reports.data import flat_row
 from ..reports.html.advice import Advice, advice_of
 from ..reports.html.tradeoffs import tradeoffs_of
 from ..reports.matrix import SIGNS, Cell, matrix_of
-from ..reports.wording import command_line, overrides_of, place
+from ..reports.wording import account, command_line, heading, overrides_of, place
+from ..workers.schema.vocabulary import Severity
 from .content import Content, Heading, Row, sweep_config
 
 CHART = "memory_against_time"
@@ -61,7 +62,12 @@ def overview_of(results: Results) -> Overview:
         for recipe, found in tradeoffs.items()
         for point in found.points
     ]
-    content = Content([], summary, ["summary", "emulated"] if emulated else ["summary"])
+    alerts = {
+        f"{result.trial.recipe}: {heading(finding)}": account(finding)
+        for result, finding in results.findings
+        if finding.severity == Severity.FAULT
+    }
+    content = Content([], summary, ["summary", "emulated"] if emulated else ["summary"], alerts)
     return Overview(content, tables, points, time)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import NOT_STABLE
 from ..workers.attach.scripts import once_imported
+from .options import Options
 
 _SETTINGS, _PREFIX = "ORCHESTRATE_WATCHED", "ORCHESTRATE_WATCHED_PREFIX"
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -18,9 +19,9 @@ _for_good = ExitStack()
 
 
 @contextmanager
-def following(name: str, recipe: str, folder: Path, on_fault: str, wandb: bool) -> Iterator[None]:
+def following(name: str, recipe: str, folder: Path, options: Options) -> Iterator[None]:
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    settings = json.dumps([name, recipe, str(folder), on_fault, wandb])
+    settings = json.dumps([name, recipe, str(folder), vars(options)])
     ours = {_SETTINGS: settings, _PREFIX: sys.prefix, "PYTHONPATH": path}
     before = {key: os.environ.get(key) for key in ours}
     os.environ.update(ours)
@@ -42,8 +43,8 @@ def _attach(torch: Any) -> None:
     """It writes and says nothing unless it trains, which most such processes never do."""
     from .session import Session, Stopped
 
-    name, recipe, folder, on_fault, wandb = json.loads(os.environ[_SETTINGS])
-    session = Session(name, recipe, sys.argv, Path(folder), on_fault, wandb, is_a_child=True)
+    name, recipe, folder, options = json.loads(os.environ[_SETTINGS])
+    session = Session(name, recipe, sys.argv, Path(folder), Options(**options), is_a_child=True)
 
     def close() -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
@@ -58,7 +59,7 @@ def _attach(torch: Any) -> None:
 
     atexit.register(close)
     session.on_first_step = close_with_the_process
-    session.attach(lambda fault: Stopped(NOT_STABLE))
+    session.attach(lambda why: Stopped(NOT_STABLE))
 
 
 def _after_a_fork() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -21,7 +22,7 @@ _EARLIER = "earlier"
 
 
 class Folder:
-    def __init__(self, path: Path, name: str, recipe: str, joins: bool) -> None:
+    def __init__(self, path: Path, name: str, recipe: str, joins: bool, accept: Sequence[str] = ()) -> None:
         """Raises InputError if it cannot be used. With `joins`, it adds a run to its parent process's."""
         self.store, self._joins = Store(path), joins
         with ExitStack() as lock:
@@ -32,7 +33,13 @@ class Folder:
         trial = Trial(Spec(recipe), name, "none", id=uuid.uuid4().hex[:12], watched=True)
         created = datetime.now(UTC).isoformat(timespec="seconds")
         self.sweep = Sweep(
-            f"watch-{Path(name).stem}", [trial], str(Path.cwd()), id=trial.id, created=created, twins=False
+            f"watch-{Path(name).stem}",
+            [trial],
+            str(Path.cwd()),
+            id=trial.id,
+            created=created,
+            twins=False,
+            accept=list(accept),
         )
         self.store.save(trial, Measurements(watched=Watched(how=Ended.RUNNING)))
         if not joins:

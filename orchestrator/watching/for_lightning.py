@@ -1,6 +1,7 @@
 """`orchestrator.LightningCallback`: `watch` for Lightning."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -19,8 +20,10 @@ def _callback_class() -> Any:
 class LightningCallback(_callback_class()):  # type: ignore[misc]
     """Watches each `fit()`. The arguments are those of `orchestrator.watch`, and `run` is what it returns."""
 
-    def __init__(self, out: Out = None, on_fault: OnFault = "continue", wandb: bool = False) -> None:
-        self._options: dict[str, Any] = {"out": out, "on_fault": on_fault, "wandb": wandb}
+    def __init__(
+        self, out: Out = None, on_fault: OnFault = "continue", wandb: bool = False, accept: Sequence[str] = ()
+    ) -> None:
+        self._options: dict[str, Any] = {"out": out, "on_fault": on_fault, "wandb": wandb, "accept": accept}
         self.run: WatchedRun | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

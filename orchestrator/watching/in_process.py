@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
@@ -12,10 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import NOT_STABLE, InputError, OrchestrateError
-from ..reports.explanation import describe_fault
 from ..workers.attach.interception import Interception
 from ..workers.attach.models import unwrapped
-from ..workers.schema.records import Fault
+from ..workers.schema.records import Fault, Finding
+from .options import Options
 from .session import Session
 
 OnFault = Literal["continue", "stop", "heal"]
@@ -47,6 +47,11 @@ class WatchedRun:
         """The first one so far, with its `kind`, `module`, `op`, `source`, `step` and `message`."""
         return self._session.fault
 
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong in fp32 too, so far. Each has a fault's fields, a `cure` and a `severity`."""
+        return self._session.findings
+
     def close(self) -> None:
         """Stops watching, and completes the folder."""
         self._close(None)
@@ -75,6 +80,7 @@ def watch(
     out: Out = None,
     on_fault: OnFault = "continue",
     wandb: bool = False,
+    accept: Sequence[str] = (),
 ) -> WatchedRun:
     """Watches the loop that trains `model` from now on, and diagnoses its first fault.
 
@@ -82,6 +88,7 @@ def watch(
     new one in `sweeps/`.
     At a fault, `on_fault="stop"` raises an `OrchestrateError` from the optimizer's step, and `"heal"` holds
     the update back and runs the fewest modules in fp32. Both need every rank of a run to be watched.
+    `accept` names the kinds of finding that are meant, which are then notes.
     A second call ends the first, as when a notebook's cell is run again.
     """
     if not isinstance(model, nn.Module):
@@ -90,12 +97,13 @@ def watch(
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise InputError(f"optimizer: expected a torch optimizer, not {type(each).__name__}.")
+    options = Options(on_fault, wandb, accept)
     if WatchedRun._open is not None:
         WatchedRun._open.close()
     name, folder = type(unwrapped(model)).__name__, None if out is None else Path(out).expanduser()
     if Interception.current is not None:  # under `orchestrate watch` or `check script:`, which has the say
-        return WatchedRun(Session.current or Session(name, "", [], folder, on_fault, is_a_child=True), False)
-    session = Session(name, "watched", sys.argv, folder, on_fault, wandb)
-    session.attach(lambda fault: RunStopped(describe_fault(fault)), model, optimizers)
+        return WatchedRun(Session.current or Session(name, "", [], folder, Options(), is_a_child=True), False)
+    session = Session(name, "watched", sys.argv, folder, options)
+    session.attach(RunStopped, model, optimizers)
     WatchedRun._open = WatchedRun(session)
     return WatchedRun._open

@@ -9,21 +9,22 @@ from ..errors import FAILED, INTERRUPTED, NOT_STABLE, InputError
 from ..recipes.catalog import SCRIPT_PREFIX
 from ..workers.attach.scripts import once_imported, run_script
 from . import children
+from .options import Options
 from .session import Session, Stopped
 
 
-def watch_script(script: str, arguments: list[str], out: Path | None, on_fault: str, wandb: bool) -> int:
+def watch_script(script: str, arguments: list[str], out: Path | None, options: Options) -> int:
     """Returns the script's exit code, or 3 if it was stopped at a fault."""
     path = Path(script)
     if not path.is_file():
         hint = " Name the script itself, as in `orchestrate watch train.py`." if "python" in path.name else ""
         raise InputError(f"{script}: no such script.{hint}")
     recipe = f"{SCRIPT_PREFIX}{path.absolute()}"
-    session = Session(script, recipe, arguments, out, on_fault, wandb)
+    session = Session(script, recipe, arguments, out, options)
 
     def attach(torch: ModuleType) -> None:
         try:
-            session.attach(lambda fault: Stopped(NOT_STABLE))
+            session.attach(lambda why: Stopped(NOT_STABLE))
         except Exception as error:
             session.tell(f"The script runs unwatched. {type(error).__name__}: {error}")
 
@@ -33,7 +34,7 @@ def watch_script(script: str, arguments: list[str], out: Path | None, on_fault: 
         # Not sooner: a script may set variables that torch reads as it is imported, such as its threads.
         with (
             once_imported("torch", attach),
-            children.following(script, recipe, session.folder, on_fault, wandb),
+            children.following(script, recipe, session.folder, options),
         ):
             run_script(path, arguments)
             _await_its_threads(others)

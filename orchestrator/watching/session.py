@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import redaction
-from ..errors import InputError, suggestion
+from ..errors import InputError
 from ..judging.results import Result, Results
 from ..judging.verdicts import FAILURES
 from ..reports import wording
@@ -19,10 +19,11 @@ from ..reports.table import paragraph
 from ..running.folders import new_folder
 from ..store import Store
 from ..tracking.beside import RunBeside, require_wandb
-from ..workers.schema.records import Fault, Step
-from ..workers.schema.vocabulary import Ended, OnFault
+from ..workers.schema.records import Fault, Finding, Step
+from ..workers.schema.vocabulary import Ended, OnFault, Severity
 from . import fixes
 from .folder import Folder
+from .options import Options
 
 if TYPE_CHECKING:
     from ..workers.attach.adapter import Adapter
@@ -56,22 +57,19 @@ class Session:
         recipe: str,
         arguments: list[str],
         out: Path | None,
-        on_fault: str,
-        wandb: bool = False,
+        options: Options,
         is_a_child: bool = False,
     ) -> None:
         """Raises InputError before anything is changed. A child adds its run to its parent's folder."""
-        if on_fault not in list(OnFault):
-            raise InputError(f'on_fault: "{on_fault}" is not known. {suggestion(str(on_fault), OnFault)}')
         redaction.learn(arguments)  # they are not stored, but an error may quote them
-        if wandb:
+        if options.wandb:
             require_wandb()
         self._shown = out or new_folder(f"watch-{Path(name).stem}")
         self.folder = self._shown.absolute()  # the script may change its directory
         self.result: Result | None = None
         self.on_first_step: Callable[[], None] = lambda: None
-        self._name, self._recipe, self._logs, self._is_a_child = name, recipe, wandb, is_a_child
-        self._on_fault, self._process = OnFault(on_fault), os.getpid()
+        self._name, self._recipe, self._options, self._is_a_child = name, recipe, options, is_a_child
+        self._process = os.getpid()
         self._files: Folder | None = None
         self._wandb: RunBeside | None = None
         self._adapter: Adapter | None = None
@@ -81,11 +79,17 @@ class Session:
             self._open()
 
     def attach(
-        self, stop: Callable[[Fault], BaseException], model: Any = None, optimizers: Sequence[Any] = ()
+        self, stop: Callable[[str], BaseException], model: Any = None, optimizers: Sequence[Any] = ()
     ) -> None:
+        """`stop` makes the exception that ends the loop, from the reason."""
         from ..workers.attach.adapter import Adapter
+        from ..workers.attach.responder import Responder
 
-        self._adapter = Adapter(self, self._on_fault, stop, model, optimizers)
+        def stop_at(found: Fault | Finding) -> BaseException:
+            return stop(describe_fault(found) if isinstance(found, Fault) else wording.account(found))
+
+        responder = Responder(self, OnFault(self._options.on_fault), self._options.accept)
+        self._adapter = Adapter(self, responder, stop_at, model, optimizers)
         self._adapter.interception.install()
         Session.current = self
 
@@ -93,6 +97,11 @@ class Session:
     def fault(self) -> Fault | None:
         first = self._adapter.responder.first if self._adapter else None
         return first.fault if first else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = self._adapter.measured.findings if self._adapter else []
+        return [finding.given(self._options.accept) for finding in found]
 
     @property
     def stopped_it(self) -> bool:
@@ -139,6 +148,14 @@ class Session:
         if self._files:
             self._files.save_report()
 
+    def noticed(self, finding: Finding) -> None:
+        if self._files is None:
+            return
+        self._say(wording.account(finding))
+        if self._wandb and finding.severity == Severity.FAULT:
+            self._wandb.alert(wording.heading(finding), wording.account(finding))
+        self._due = 0.0
+
     def tell(self, line: str) -> None:
         self._told.add(_FIGURES.sub("", line))
         self._say(line)
@@ -158,7 +175,7 @@ class Session:
                 self._files.close()  # first, so that a child which was killed counts as lost
                 self._conclude(self._files)
         except Exception as failure:
-            self._say(f"The findings could not be completed. {type(failure).__name__}: {failure}")
+            self._say(f"The results could not be completed. {type(failure).__name__}: {failure}")
         finally:
             Session.current = None
             if self._wandb:
@@ -167,8 +184,8 @@ class Session:
                 self._files.close()
 
     def _open(self) -> None:
-        self._files = Folder(self.folder, self._name, self._recipe, joins=self._is_a_child)
-        self._wandb = RunBeside(self._name, self.folder) if self._logs else None
+        self._files = Folder(self.folder, self._name, self._recipe, self._is_a_child, self._options.accept)
+        self._wandb = RunBeside(self._name, self.folder) if self._options.wandb else None
 
     def _save(self) -> None:
         files, adapter, started = self._files, self._adapter, time.monotonic()
@@ -204,6 +221,8 @@ class Session:
         if not seen:
             self._say("No training step was seen.")
             return
+        for _, finding in results.findings:
+            self._say(wording.account(finding))
         for result in seen:
             self._say(f"{wording.title(result.trial)} is {result.verdict}. {result.judgement.reason}")
             _print(*describe_unseen(result), *(describe_fix(result.fix, results) if result.fix else ()))

@@ -20,7 +20,7 @@ from ..runtime import free_memory
 from ..runtime.module_state import LocalState, read_state
 from ..runtime.subject import LossScale
 from ..runtime.tensors import HALF, is_sharded, local, size_in_bytes
-from ..schema.records import Fault, Measurements, Memory, Step, Watched
+from ..schema.records import Fault, Finding, Measurements, Memory, Step, Watched
 from ..schema.spec import Spec, Train, Wrap
 from ..schema.vocabulary import Ended, OnFault, Phase, Status
 from ..tap.patches import Patches
@@ -44,8 +44,8 @@ class Adapter(Listener):
     def __init__(
         self,
         audience: Audience,
-        on_fault: OnFault,
-        stop: Callable[[Fault], BaseException],
+        responder: Responder,
+        stop: Callable[[Fault | Finding], BaseException],
         model: nn.Module | None = None,
         optimizers: Sequence[Optimizer] = (),
     ) -> None:
@@ -54,7 +54,7 @@ class Adapter(Listener):
         self.interception = Interception(self, self._roots, optimizers)
         self.watched = Watched(how=Ended.RUNNING, shared_loss=True)
         self.measured, self.spec = Measurements(watched=self.watched), Spec("")
-        self.responder = Responder(audience, on_fault)
+        self.responder = responder
         self._recorder, self._audience, self._stop = self.interception.recorder, audience, stop
         self._watch: Watch | None = None  # until the first update
         self._fitted_to: tuple[Any, ...] = ()

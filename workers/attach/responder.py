@@ -1,6 +1,7 @@
 """What follows a fault in a user's own run: its step is saved and cured, and the run stopped or healed."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +16,8 @@ from ..diagnosis.search import modules_that_cure, trouble
 from ..precision import islands
 from ..precision.policy import Policy
 from ..runtime.tensors import floats_in
-from ..schema.records import Fault, Step
-from ..schema.vocabulary import OnFault, Phase
+from ..schema.records import Fault, Finding, Step
+from ..schema.vocabulary import OnFault, Phase, Severity
 from ..watch.probe import Diagnosis, Unseen
 from ..watch.watch import Watch
 from .peers import rank_and_size
@@ -46,16 +47,19 @@ class Audience(Protocol):
 
     def found(self, diagnosis: Diagnosis, cure: Islands | None, held_back: bool) -> None: ...
 
+    def noticed(self, finding: Finding) -> None: ...
+
     def tell(self, line: str) -> None: ...
 
 
 class Responder:
-    def __init__(self, audience: Audience, on_fault: OnFault) -> None:
-        self.on_fault, self._audience = on_fault, audience
+    def __init__(self, audience: Audience, on_fault: OnFault, accepted: Collection[str] = ()) -> None:
+        self.on_fault, self._audience, self._accepted = on_fault, audience, accepted
+        self._told: list[Finding] = []
         self.first: Diagnosis | None = None
         self.later: list[str] = []  # the warnings that stand for further faults
         self.cure: Islands | None = None
-        self.stop_at: Fault | None = None
+        self.stop_at: Fault | Finding | None = None
         self.healed_at: int | None = None  # the step after which `cure` was applied to the live model
         self.hooks: list[RemovableHandle] = []  # with which it was
         self.last_failed: int | None = None
@@ -96,10 +100,18 @@ class Responder:
                 self._conclude(watch, found, holds)
         finally:
             watch.replays.release()
+        self._tell_findings(watch.measured.findings)
         if self._held_in_a_row >= _MOST_HELD_BACK and self.first and not self.stop_at:
             self._audience.tell(f"{_MOST_HELD_BACK} updates in a row were held back, so the run is stopped.")
             self.stop_at = self.first.fault
         return holds
+
+    def _tell_findings(self, findings: list[Finding]) -> None:
+        for finding in (each.given(self._accepted) for each in findings if each not in self._told):
+            self._audience.noticed(finding)
+            if self.on_fault == OnFault.STOP and finding.severity == Severity.FAULT:
+                self.stop_at = self.stop_at or finding
+        self._told = findings
 
     def _conclude(self, watch: Watch, found: Diagnosis, held_back: bool) -> None:
         heals, fault = self.on_fault == OnFault.HEAL, found.fault

@@ -1,8 +1,9 @@
 """What a trial measured. Workers fill these in; the driver stores and judges them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
-from .vocabulary import Ended, Kind, Phase, State, Status
+from .vocabulary import Ended, Kind, Mistake, Phase, Severity, State, Status
 
 # What stands for the op of a fault that is in no op.
 INPUT, BUFFER, VALIDATION = "input", "buffer", "validation"
@@ -21,6 +22,35 @@ class Fault:
     source: str = ""
     message: str = ""
     tensor: str = ""  # the input or buffer at fault, where it is no op
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which inputs change which outputs, for a few positions or rows of one batch."""
+
+    unit: str  # "position" or "row"
+    places: list[int]  # of the inputs, and of the outputs
+    # A line for each output, and a letter for each input: "." none, "o" reaches it, "x" does and must not.
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is wrong whatever the precision."""
+
+    kind: Mistake
+    message: str  # what was measured, and what it does to the run
+    cure: str
+    severity: Severity = Severity.FAULT
+    module: str = ""
+    op: str = ""
+    source: str = ""
+    phase: Phase = Phase.FORWARD
+    step: int = 0
+    reach: Reach | None = None  # of a leak
+
+    def given(self, accepted: Collection[str]) -> "Finding":
+        return replace(self, severity=Severity.NOTE) if self.kind in accepted else self
 
 
 @dataclass(frozen=True)
@@ -211,6 +241,7 @@ class Measurements:
     watched: Watched | None = None
     quantised: Quantised | None = None
     checks: list[Check] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def step_count(self) -> int:
@@ -238,6 +269,21 @@ class Measurements:
         return next((each for each in self.checks if each.name == name), None) or Check(
             name, State.SKIPPED, NO_TURN
         )
+
+    def mark(self, check: Check) -> None:
+        """The latest look counts, but a check that has failed stays so."""
+        known = self.check(check.name)
+        if check.name and known != check and known.state != State.FAILED:
+            self.checks = list(({each.name: each for each in self.checks} | {check.name: check}).values())
+
+    def find(self, finding: Finding) -> None:
+        """The first of a kind and place counts, unless it was only a note. Its check has the kind's name."""
+        known = {(each.kind, each.module): each for each in self.findings}
+        earlier = known.get((finding.kind, finding.module))
+        if earlier is None or (earlier.severity, finding.severity) == (Severity.NOTE, Severity.FAULT):
+            self.findings = list((known | {(finding.kind, finding.module): finding}).values())
+        if finding.severity == Severity.FAULT:
+            self.mark(Check(finding.kind, State.FAILED))
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

@@ -28,6 +28,30 @@ class Kind(StrEnum):
     OUT_OF_MEMORY = auto()
 
 
+class Mistake(StrEnum):
+    """The kind of a finding, which fp32 shares. docs/findings.md says what each means."""
+
+    ACCUMULATION = auto()
+    STALE_GRADIENT = auto()
+    UNTRAINED = auto()
+    SCALED_CLIP = auto()
+    SCHEDULE = auto()
+    EVAL_MODE = auto()
+    UNSYNCED = auto()
+    SAME_DATA = auto()
+    RECOMPUTE = auto()
+    FUTURE = auto()
+    PADDING = auto()
+    PACKING = auto()
+    ROWS = auto()
+    OBJECTIVE = auto()
+
+
+class Severity(StrEnum):
+    FAULT = auto()  # no author would mean it
+    NOTE = auto()  # some do
+
+
 class Phase(StrEnum):
     FORWARD = auto()
     BACKWARD = auto()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from ..schema.records import Fault, Measurements
+from ..schema.records import Fault, Finding, Measurements
 from .schedules import Pace
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Diagnosis:
     rank: int = 0  # that replayed it
 
 
-Found = Iterable[Fault | Diagnosis | str]  # a str is a warning
+Found = Iterable[Fault | Finding | Diagnosis | str]  # a str is a warning
 
 
 class Probe:

@@ -59,7 +59,7 @@ class Triage:
         return found if found.fault else Diagnosis(self._not_repeated(phase))
 
     def _unlocated(self, step: int, phase: Phase, what: str, reason: Unseen) -> Diagnosis:
-        self._watch.mark(Check(LOCATION, State.SKIPPED, str(reason)))
+        self._watch.measured.mark(Check(LOCATION, State.SKIPPED, str(reason)))
         message = f"{what} It could not be traced. {reason}"
         return Diagnosis(Fault(Kind.NONFINITE, phase=phase, step=step, message=message))
 
@@ -189,7 +189,7 @@ class Triage:
             answer = reason
         if isinstance(answer, list):
             return answer[0]
-        self._watch.mark(Check(LOCATION, State.SKIPPED, str(answer)))
+        self._watch.measured.mark(Check(LOCATION, State.SKIPPED, str(answer)))
         return by_its_words
 
     def _raised_in_a_pass(

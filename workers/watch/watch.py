@@ -17,7 +17,7 @@ from ..runtime.tensors import dtypes_of
 from ..schema import serial
 from ..schema.gradient_rule import needs_other_batches
 from ..schema.modes import MODES
-from ..schema.records import FINITE, NO_TURN, Check, Fault, Measurements, Series, Step
+from ..schema.records import FINITE, NO_TURN, Check, Fault, Finding, Measurements, Series, Step
 from ..schema.vocabulary import State, Status
 from .history import History
 from .probe import At, Diagnosis, Probe, Unseen
@@ -211,12 +211,14 @@ class Watch(StepHooks):
             found = list(probe.look())
         except Unseen as reason:
             if not optional or self.measured.check(probe.check).reason == NO_TURN:
-                self.mark(Check(probe.check, State.SKIPPED, str(reason)))
+                self.measured.mark(Check(probe.check, State.SKIPPED, str(reason)))
             return
-        self.mark(Check(probe.check, State.PASSED))
+        self.measured.mark(Check(probe.check, State.PASSED))
         for each in found:
             if isinstance(each, str):
                 self.measured.warn(each)
+            elif isinstance(each, Finding):
+                self.measured.find(each)
             else:
                 self._note(
                     probe.check, Diagnosis(each, ends_the_run=False) if isinstance(each, Fault) else each
@@ -226,19 +228,12 @@ class Watch(StepHooks):
         measured = self.measured
         if found.fault is None:
             return
-        self.mark(Check(check, State.FAILED, fault=None if found.ends_the_run else found.fault))
+        self.measured.mark(Check(check, State.FAILED, fault=None if found.ends_the_run else found.fault))
         if found.ends_the_run:
             measured.status, measured.fault = Status.FAILED, found.fault
             measured.fp32_same_step = found.fp32_same_step
         if found.ends_the_run or self.diagnosis is None:
             self.diagnosis = found
-
-    def mark(self, check: Check) -> None:
-        """The latest look counts, but a check that has failed stays so."""
-        known = self.measured.check(check.name)
-        if check.name and known != check and known.state != State.FAILED:
-            checks = {each.name: each for each in self.measured.checks} | {check.name: check}
-            self.measured.checks = list(checks.values())
 
     def _describe(self) -> None:
         subject, measured = self.subject, self.measured
@@ -248,6 +243,6 @@ class Watch(StepHooks):
         measured.adam_eps = next((value for value in eps if isinstance(value, float)), None)
         measured.dtypes["weights"] = dtypes_of(subject.parallel.parameters.values())
         self._replayed_at = measured.gradient_checks[-1].step if measured.gradient_checks else -1
-        self.mark(Check(FINITE, State.PASSED))
+        self.measured.mark(Check(FINITE, State.PASSED))
         names = [FINITE, *(probe.check for probe in self._probes if probe.check)]
         measured.checks = list(map(measured.check, dict.fromkeys(names)))

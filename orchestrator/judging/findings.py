@@ -1,0 +1,30 @@
+"""What is wrong in fp32 too. It leaves the verdicts alone."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ..workers.schema.records import Finding
+from ..workers.schema.vocabulary import Severity
+from .result import Result
+
+
+def with_findings(results: list[Result], accepted: Collection[str]) -> list[Result]:
+    def of(result: Result) -> list[Finding]:
+        return sorted((each.given(accepted) for each in result.measured.findings), key=_is_a_note)
+
+    return [
+        replace(result, findings=of(result)) if result.measured.findings else result for result in results
+    ]
+
+
+def once_for_each_recipe(results: list[Result]) -> list[tuple[Result, Finding]]:
+    first: dict[tuple[str, ...], tuple[Result, Finding]] = {}
+    for result in sorted(results, key=lambda result: not result.trial.spec.is_reference):
+        for finding in result.findings:
+            key = result.trial.recipe, finding.kind, finding.module, finding.severity
+            first.setdefault(key, (result, finding))
+    return sorted(first.values(), key=lambda pair: _is_a_note(pair[1]))
+
+
+def _is_a_note(finding: Finding) -> bool:
+    return finding.severity == Severity.NOTE
