@@ -52,6 +52,7 @@ _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "old": ("old", {"metavar": "OLD", "type": _folder, "help": "the folder of the sweep before a change"}),
     "new": ("new", {"metavar": "NEW", "type": _folder, "help": "the folder of the sweep after it"}),
     "stack": ("--to", {"choices": ("torch", "accelerate", "trainer", "lightning"), "required": True}),
+    "tracker": ("--to", {"choices": ("wandb", "tensorboard", "mlflow"), "default": "wandb"}),
     "script": (
         "script",
         {
@@ -96,7 +97,7 @@ _COMMANDS = {
         "predict memory and GPU cost without the hardware, and rank a model's set-ups",
         ("config or recipe", "overrides", "memory", "data format"),
     ),
-    "publish": ("send stored results to W&B", ("folder", "overrides")),
+    "publish": ("send stored results to W&B, TensorBoard or MLflow", ("folder", "overrides", "tracker")),
     "submit": ("run a sweep as a Ray job", ("config", "overrides", "url", "out", "memory", "no wait")),
     "fetch": ("bring back a submitted sweep", ("job", "url", "required out")),
     "init": ("write a config and a recipe to start from", ("new folder",)),
