@@ -1,4 +1,4 @@
-"""The libraries that only some recipes use, and how to install one that is missing."""
+"""The libraries that only some recipes and commands use, and how to install one that is missing."""
 
 from importlib.util import find_spec
 
@@ -8,8 +8,10 @@ from ..errors import InputError
 EXTRAS = {
     "audio": ("soundfile", "scipy"),
     "lora": ("peft",),
+    "mlflow": ("mlflow",),
     "sentencepiece": ("sentencepiece",),
     "tables": ("pyarrow",),
+    "tensorboard": ("tensorboard",),
 }
 
 

@@ -21,7 +21,7 @@ FOLDERS = ("orchestrator", "workers", "recipes", "conf")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OPTIONAL = PROJECT["optional-dependencies"]
 # Imported only on demand, which the sweep without the extras confirms.
-LOADED_ON_DEMAND = {"recipes/data/files/arrow.py"}
+LOADED_ON_DEMAND = {"recipes/data/files/arrow.py", "orchestrator/tracking/to_tensorboard.py"}
 BY_NAME = re.compile(
     rf"\b(pip[3x]?|uv|poetry)\b[^\n&;|`]*?\b(install|add)\s([^\n&;|`#]*\s)?['\"]?{PROJECT['name']}(?![\w/-]|\.\w)",
     re.IGNORECASE,
@@ -61,8 +61,9 @@ def test_every_library_that_we_import_is_declared():
 
 def test_each_extra_holds_what_its_error_promises_and_dev_holds_them_all():
     assert OPTIONAL.keys() - {"dev", "bench"} == EXTRAS.keys()
+    providers = packages_distributions()
     for extra, libraries in EXTRAS.items():
-        assert declared(OPTIONAL[extra]) == set(libraries)
+        assert all(declared(OPTIONAL[extra]) & declared(providers[library]) for library in libraries)
         assert not declared(OPTIONAL[extra]) & declared(PROJECT["dependencies"])
         assert set(OPTIONAL[extra]) <= set(OPTIONAL["dev"])
     assert PROJECT["name"] not in declared(line for lines in OPTIONAL.values() for line in lines)

@@ -1,14 +1,17 @@
-"""`orchestrate publish DIR` sends a stored sweep to W&B."""
+"""`orchestrate publish DIR` sends a stored sweep to W&B, TensorBoard or MLflow."""
 
 import argparse
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from importlib import import_module
 
 from ..config.loading import tracking_with
 from ..definitions import Tracking
 from ..errors import InputError
+from ..judging.results import Results
+from ..recipes.extras import require
 from ..store import Store
 from ..tracking.live import LiveTracker
 
@@ -17,13 +20,34 @@ _PATIENCE = 900.0  # seconds in which no run arrives; the client's own time-outs
 
 def run(arguments: argparse.Namespace) -> int:
     store = Store(arguments.folder)
+    if arguments.to == "wandb":
+        return _to_wandb(store, arguments.overrides)
+    if arguments.overrides:
+        raise InputError(
+            f"{arguments.overrides[0]}: --to {arguments.to} takes no keys. See docs/trackers.md."
+        )
+    require(arguments.to, f"publish --to {arguments.to}")
+    results = Results(store)  # before the lock, under which a watched run that was lost seems to be running
+    with _locked(store):
+        print(import_module(f"..tracking.to_{arguments.to}", __package__).publish(results))
+    return 0
+
+
+def _to_wandb(store: Store, overrides: list[str]) -> int:
     sweep = store.sweep()
-    sweep = replace(sweep, wandb=_destination(sweep.wandb, arguments.overrides))
-    with store.locked() if os.access(store.folder, os.W_OK) else nullcontext():
+    sweep = replace(sweep, wandb=_destination(sweep.wandb, overrides))
+    with ExitStack() as lock:
+        lock.enter_context(_locked(store))
+        if any(trial.watched for trial in sweep.trials):
+            lock.close()  # or a run that was lost would seem to be running. No one resumes such a folder
         outcome = LiveTracker(sweep, store).publish(sweep, _PATIENCE)
     lines = outcome.lines(store.folder, sweep.wandb)
     print(*lines, sep="\n", file=sys.stderr if outcome.problem else sys.stdout)
     return int(bool(outcome.problem))
+
+
+def _locked(store: Store) -> AbstractContextManager[None]:
+    return store.locked() if os.access(store.folder, os.W_OK) else nullcontext()
 
 
 def _destination(stored: Tracking, overrides: list[str]) -> Tracking:

@@ -1,1 +1,1 @@
-"""Weights & Biases, as a view of the sweep folder. docs/wandb.md describes what is sent."""
+"""W&B, TensorBoard and MLflow, as views of the sweep folder. See docs/wandb.md and docs/trackers.md."""
