@@ -8,7 +8,8 @@ from typing import Any
 
 from ..errors import InputError
 from . import keys
-from .dotted import flatten, nest
+from .dotted import nest
+from .files import first_line
 from .overrides import parse_override
 
 Rule = dict[str, list[Any]]  # of include or exclude: the values that each key may have
@@ -32,26 +33,28 @@ class Axes:
         """Puts the file and the key in front of an error."""
         try:
             yield
-        except InputError as error:
+        except (InputError, OSError, RuntimeError) as error:  # a path may be shut, too long, or ~nobody's
             section = section or ("sweep." if key in self.swept else "")
             place = key if key in self.overridden else f"{self.source}: {section}{key}"
             raise InputError(f"{place}: {error}") from None
 
     def read(self, content: Mapping[str, Any]) -> None:
         content = dict(content)
-        sweep = content.pop("sweep", None) or {}
+        sweep = content.pop("sweep", None)
+        if sweep is None or sweep == []:
+            sweep = {}
         if not isinstance(sweep, dict):
             raise InputError(f"{self.source}: sweep: must hold a list of values for each key.")
-        for key, value in flatten(content):
+        for key, value in keys.entries(content):
             if value is not None or key not in keys.SECTIONS:
                 self._set(key, _listed(key, value, under_sweep=False))
-        for key, value in flatten({k: v for k, v in sweep.items() if k not in (*_RULES, "zip")}):
+        for key, value in keys.entries({k: v for k, v in sweep.items() if k not in (*_RULES, "zip")}):
             self.swept.add(key)
             self._set(
                 key, [] if value is None and key != "data.path" else _listed(key, value, under_sweep=True)
             )
-        self._read_zip(sweep.get("zip") or [])
-        self.exclude, self.include = (self._rules(name, sweep.get(name) or []) for name in _RULES)
+        self._read_zip(sweep.get("zip"))
+        self.exclude, self.include = (self._rules(name, sweep.get(name)) for name in _RULES)
 
     def override(self, text: str) -> None:
         parsed = parse_override(text)
@@ -60,9 +63,9 @@ class Axes:
             given = values[0] if values else None  # `~key` and null both clear it
             if parsed.key == "zip":
                 self.zipped = []
-                self._read_zip(given or [])
+                self._read_zip(given)
             else:
-                setattr(self, parsed.key, self._rules(parsed.key, given or []))
+                setattr(self, parsed.key, self._rules(parsed.key, given))
         elif not values:
             if self.values.pop(parsed.key, None) is None:
                 raise InputError(f"{text}: the config does not set {parsed.key}.")
@@ -74,7 +77,7 @@ class Axes:
 
     def assign(self, settings: Mapping[str, Any]) -> None:
         """Overrides keys with values that need no parsing."""
-        for key, value in flatten(settings):
+        for key, value in keys.entries(settings):
             self.overridden.add(key)
             self._set(key, _listed(key, value, under_sweep=False))
 
@@ -105,12 +108,10 @@ class Axes:
             self.swept.add(key)
 
     def _read_zip(self, given: Any) -> None:
-        one_group = isinstance(given, dict) or (
-            isinstance(given, list) and given and isinstance(given[0], str)
-        )
-        for group in [given] if one_group or not isinstance(given, list) else given:
+        is_one_group = isinstance(given, list) and given and isinstance(given[0], str)
+        for group in [given] if is_one_group else _items(given):
             if isinstance(group, dict):
-                columns = dict(flatten(group))
+                columns = dict(keys.entries(group))
                 for key, value in columns.items():
                     self._set(key, _listed(key, value, under_sweep=True))
                 group = list(columns)
@@ -133,17 +134,23 @@ class Axes:
 
     def _rules(self, name: str, given: Any) -> list[Rule]:
         rules = []
-        for entry in given if isinstance(given, list) else [given]:
+        for entry in _items(given):
             if not isinstance(entry, dict) or not entry:
                 raise InputError(f"{self.source}: sweep.{name}: each entry needs keys, as {{recipe: xlnet}}.")
             rule = {}
-            for key, value in flatten(entry):
+            for key, value in keys.entries(entry):
                 with self.blaming(key, f"sweep.{name}: "):
                     if keys.is_sweep_wide(key):
                         raise InputError("it holds for the whole sweep.")
                     rule[key] = list(map(keys.check_of(key), _listed(key, value, under_sweep=False)))
             rules.append(rule)
         return rules
+
+
+def _items(given: Any) -> list[Any]:
+    if given is None or given == {}:
+        return []
+    return given if isinstance(given, list) else [given]
 
 
 def _listed(key: str, value: Any, under_sweep: bool) -> list[Any]:
@@ -165,5 +172,5 @@ def _resolved(value: Any, scope: dict[str, Any]) -> Any:
         config = OmegaConf.create(scope | {"_value": {"is": value}})
         resolved: Any = OmegaConf.to_container(config["_value"], resolve=True)
     except OmegaConfBaseException as error:
-        raise InputError(str(error).splitlines()[0]) from None
+        raise InputError(first_line(error)) from None
     return resolved["is"]

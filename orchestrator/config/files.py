@@ -8,7 +8,6 @@ from typing import IO, Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from .. import temporary
 from ..errors import InputError, suggestion
@@ -36,17 +35,24 @@ def find_config(name: str) -> Path:
 def read_yaml(path: Path, shown: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST:
-            raise InputError(f"{shown} is over 1 MB, which is too large for a config.")
+            raise ValueError("it is over 1 MB.")
         with path.open("rb") as file:  # as bytes, so that YAML reads the byte order mark
             content: Any = OmegaConf.to_container(_load_within_limits(file))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{shown}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, OSError, OmegaConfBaseException) as error:
-        raise InputError(f"{shown} cannot be read as a config: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # each of YAML's tags, such as !!int, raises its own
+        raise InputError(f"{shown} cannot be read as a config: {first_line(error)}") from None
     if not isinstance(content, dict):
         raise InputError(f"{shown} must hold keys and values, such as `sweep:` and `train:`.")
     return _composed(content, path, shown) if "defaults" in content else content
+
+
+def first_line(error: BaseException) -> str:
+    """Hydra may raise an error with no words, from one that has them."""
+    if not str(error).strip() and error.__cause__:
+        return first_line(error.__cause__)
+    return str(error).strip().partition("\n")[0] or "it holds a value of the wrong type."
 
 
 def _load_within_limits(file: IO[Any]) -> Any:
@@ -89,24 +95,25 @@ class _Collection:
 def _composed(content: dict[str, Any], path: Path, shown: str) -> dict[str, Any]:
     """Hydra's `defaults:` list, over the files beside the config and ours."""
     from hydra import compose, initialize_config_dir
-    from hydra.errors import HydraException
 
+    defaults = [] if content["defaults"] is None else content["defaults"]
+    if not isinstance(defaults, list) or not all(isinstance(entry, str | dict) for entry in defaults):
+        raise InputError(f"{shown}: defaults: {defaults!r} is not a list of configs to build on, as [amp].")
     places = [f"file://{path.resolve().parent}", f"file://{SHIPPED}"]
-    if {path.stem, path.name} & {entry for entry in content["defaults"] or () if isinstance(entry, str)}:
+    if path.stem in defaults or path.name in defaults:
         places.reverse()  # a user's amp.yaml that builds on `amp` means ours, not itself
-    defaults = content["defaults"] or []
     defaults = defaults if "_self_" in defaults else [*defaults, "_self_"]
+    primary = content | {"defaults": defaults, "hydra": {"searchpath": places}}
     with tempfile.TemporaryDirectory() as folder:  # under a name of ours, as Hydra finds no .yml
-        primary = content | {"defaults": defaults, "hydra": {"searchpath": places}}
-        Path(folder, "_primary.yaml").write_text(json.dumps(primary))
         try:
+            Path(folder, "_primary.yaml").write_text(json.dumps(primary))
             with (
                 initialize_config_dir(folder, version_base=None),
                 temporary.attribute(OmegaConf, "load", _load_within_limits),
             ):
                 composed: Any = OmegaConf.to_container(compose("_primary"))
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"{shown}: defaults: {str(error).splitlines()[0]}") from None
+        except Exception as error:  # Hydra checks the types in a list of defaults by assertions
+            raise InputError(f"{shown}: defaults: {first_line(error)}") from None
     return composed
 
 

@@ -1,17 +1,19 @@
 """Every config key, and what it accepts. docs/config.md describes them."""
 
-import math
 import re
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 from ..errors import InputError, suggestion
 from ..recipes import catalog
+from ..workers.schema import serial
 from ..workers.schema.modes import mode_name
 from ..workers.schema.spec import OPTIMIZERS, SCHEDULES, SELECTIVE
 from ..workers.schema.vocabulary import Mistake
+from .dotted import flatten
 
 Check = Callable[[Any], Any]
 
@@ -53,7 +55,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 def whole(least: int, most: float = 2**53) -> Check:
@@ -89,7 +91,7 @@ def _flag(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, bool | list | dict) or value is None or not str(value).strip():
+    if isinstance(value, bool | list | dict | bytes | None) or not str(value).strip() or "\0" in str(value):
         raise InputError(f"{value!r} is not a name or a path.")
     return str(value)
 
@@ -124,20 +126,35 @@ def _recipe(value: Any) -> str:
     return name.lower() if name.lower() in catalog.BUILT_IN else name
 
 
+def _plain(value: Any) -> Any:
+    """A recipe's own key may hold whatever can be stored."""
+    try:
+        serial.dumps(value, sort_keys=True)
+    except TypeError:
+        raise InputError(f"{value!r} is not made of numbers, texts, lists and named keys.") from None
+    return value
+
+
 def _optimizer(value: Any) -> Any:
     """Any other value is left to a recipe that reads this key itself."""
     name = str(value).lower().replace("_", "-")
-    return name if name in OPTIMIZERS else value
+    return name if name in OPTIMIZERS else _plain(value)
 
 
 def _words(value: Any) -> list[str]:
     if value is None:
         return []
+    if isinstance(value, dict):
+        raise InputError(f"{value!r} is not a list of words, as [--epochs, 3].")
     return [str(item) for item in (value if isinstance(value, list) else [value])]
 
 
 def _wrap(value: Any) -> str:
     return "none" if value is None or value is False else _text(value)
+
+
+def _clip_norm(value: Any) -> float | None:
+    return None if value is None or value is False else _amount(value) or None  # as in fairseq, 0 is none
 
 
 def _checkpoint(value: Any) -> int | str:
@@ -196,7 +213,7 @@ KEYS: dict[str, Check] = {
     "train.weight_decay": _optional(_amount),
     "train.batch_size": _optional(whole(1)),
     "train.accumulate": whole(1),
-    "train.clip_norm": lambda value: _amount(value or 0) or None,  # as in fairseq, 0 is no clipping
+    "train.clip_norm": _clip_norm,
     "train.loss_scale": positive,
     "train.loss_scale_window": whole(1),
     "train.min_loss_scale": positive,
@@ -237,13 +254,23 @@ KEYS: dict[str, Check] = {
 }
 
 
+def entries(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """By dotted key. A mapping in the place of a value stays whole, for that key's check to refuse."""
+
+    def is_a_value(key: str, inside: Mapping[Any, Any]) -> bool:
+        is_for_a_recipe = bool(inside) and key.partition(".")[0] in OPEN_SECTIONS
+        return key in KEYS and key not in SECTIONS and not is_for_a_recipe
+
+    return flatten(mapping, is_whole=is_a_value)
+
+
 def check_of(key: str) -> Check:
     """Refuses a key that nothing could read. A recipe's own keys are checked when it has been run."""
     if key in KEYS:
         return KEYS[key]
     section, _, rest = key.partition(".")
     if section in OPEN_SECTIONS and rest:
-        return lambda value: value
+        return _plain
     raise unknown(key)
 
 
