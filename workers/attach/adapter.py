@@ -17,6 +17,7 @@ from ..diagnosis import exceptions
 from ..diagnosis.moment import Moment
 from ..probes import PROBES
 from ..runtime import free_memory
+from ..runtime.conduct import Backward
 from ..runtime.module_state import LocalState, read_state
 from ..runtime.subject import LossScale
 from ..runtime.tensors import HALF, is_sharded, local, size_in_bytes
@@ -90,10 +91,13 @@ class Adapter(Listener):
     def around_call(self) -> AbstractContextManager[Any]:
         return self._watch.forward() if self._watch and self._begun else nullcontext()
 
-    def before_backward(self) -> None:
+    def around_backward(self, described: Callable[[], Backward]) -> AbstractContextManager[Any]:
         if self._memory_before is not None:
             kept = free_memory.in_use(self._recorder.device) - self._memory_before
             self._activation_bytes, self._memory_before = max(self._activation_bytes, kept), None
+        watch = self._watch
+        audits = watch and self.responder.looking and watch.is_due(Pace.CONDUCT)
+        return watch.backward(described()) if watch and audits else nullcontext()
 
     def after_backward(self, passes: int) -> None:
         weights = self._watch.subject.parallel.parameters if self._watch else self._roots.parameters()
@@ -165,6 +169,7 @@ class Adapter(Listener):
         self.interception.close()
         self.peers.part()
         watched.ended, watched.how = True, Ended.STOPPED if self.stop_with else Ended.FINISHED
+        self.interception.conduct.finished = error is None and not self.stop_with
         if error is not None:
             watched.how, watched.error = Ended.RAISED, exceptions.summary(error)
         if followed and self.responder.looking and self._roots.found:
@@ -272,6 +277,8 @@ class Adapter(Listener):
             loop.scaler = LossScale(update.loss_scale is not None, update.loss_scale or 1.0)
         watch.step, watch.batch, loop.activation_bytes = self._step, batch, self._activation_bytes
         if watch.is_busy:
+            calls = (call for each in update.passes for call in each.tape.calls if call.module is not None)
+            self.interception.conduct.forward_line = next((call.line for call in calls), "")
             stepped = {w for w in update.parameters if w.grad is None or not _is_large_and_sparse(w.grad)}
             loop.updated = {name: w for name, w in loop.parallel.parameters.items() if w in stepped}
         return watch
@@ -292,14 +299,13 @@ class Adapter(Listener):
         )
         loop = loop_of(roots, spec, setting, self._optimizers, self.peers, habits.under_ddp)
         loop.own_hooks, loop.updates = {handle.id for handle in self.responder.hooks}, self._updates
-        loop.updated = dict(loop.parallel.parameters)
+        loop.updated, loop.conduct = dict(loop.parallel.parameters), self.interception.conduct
         self.responder.kept_in_fp32, self.responder.roots = (
             own,
             list(roots.model._modules) if roots.several else [],
         )
         self._forget_other_modules(set(roots.names.values()))
-        is_tiny = sum(weight.numel() for weight in names) < schedules.TINY_MODEL
-        watch = Watch(loop, PROBES, schedules.WATCHED_TINY if is_tiny else schedules.WATCHED, self.measured)
+        watch = self._new_watch(loop)
         watch.before_step(self._step, None)
         watch.put_off(Pace.RANGES)  # as its forward pass is over
         if earlier:
@@ -314,6 +320,10 @@ class Adapter(Listener):
         if self.responder.first is None:
             self._describe(loop, update)
         return watch
+
+    def _new_watch(self, loop: Loop) -> Watch:
+        is_tiny = sum(weight.numel() for weight in loop.parallel.parameters.values()) < schedules.TINY_MODEL
+        return Watch(loop, PROBES, schedules.WATCHED_TINY if is_tiny else schedules.WATCHED, self.measured)
 
     def _hidden_autocast(self, watch: Watch, batch: list[MicroBatch]) -> torch.dtype | None:
         """Compiled code hides its autocast, which an uncompiled replay shows."""

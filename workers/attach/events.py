@@ -1,5 +1,6 @@
 """What is heard of a user's loop: its passes and its updates, and the moments at which they come."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..runtime.conduct import Backward, Clipping
 from ..runtime.tensors import local
 from .tape import Source, Tape
 
@@ -26,13 +28,6 @@ class Pass:
         return Tape(self.ends)
 
 
-@dataclass(frozen=True)
-class Clipping:
-    limit: float
-    norm: Tensor  # before it
-    gradients: int  # how many tensors that is the norm of
-
-
 @dataclass
 class Update:
     """An optimizer is about to step, or its loss scaler has just kept it from it."""
@@ -44,12 +39,19 @@ class Update:
     loss_scale: float | None = None
     gradient_scale: float = 1.0  # a fused optimizer is handed gradients that are still scaled
     skipped: bool = False
-    clipping: Clipping | None = None
+    clippings: list[Clipping] = field(default_factory=list)  # since the update before
     hold_back: bool = field(default=False, init=False)  # for the listener to set
 
     @property
     def applies(self) -> bool:
         return not (self.skipped or self.hold_back)
+
+    @property
+    def clipping(self) -> Clipping | None:
+        """The last by norm."""
+        return next(
+            (each for each in reversed(self.clippings) if each.norm is not None and each.gradients), None
+        )
 
     def gradients(self) -> list[Tensor]:
         return [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
@@ -72,8 +74,8 @@ class Listener:
     def around_call(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def before_backward(self) -> None:
-        pass
+    def around_backward(self, described: Callable[[], Backward]) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def after_backward(self, passes: int) -> None:
         """With the number of passes that now wait for an update."""

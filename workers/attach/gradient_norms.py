@@ -27,8 +27,8 @@ class GradientNorms:
         """This rank's loss and squared gradient norm: the step's one wait for the device."""
         graded = [weight for weight in update.parameters if weight.grad is not None]
         clipping, self._passes = update.clipping, len(update.passes)
-        whole = clipping and clipping.gradients == len(graded) and not is_sharded(clipping.norm)
-        clipped_at = [clipping.norm] if clipping and whole else []
+        taken = clipping.norm if clipping and clipping.gradients == len(graded) else None
+        clipped_at = [] if taken is None or is_sharded(taken) else [taken]
         earlier = [self._norms[weight] for weight in graded if weight in self._norms]
         earlier = earlier if len(earlier) == len(graded) else []
         now = [] if earlier or clipped_at else _norms_of(update.gradients())

@@ -1,13 +1,12 @@
 """Patches torch so that any loop's forward passes, backward passes and updates reach a listener."""
 
-import gc
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -17,12 +16,16 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..diagnosis.source_lines import calling_line
+from ..runtime.conduct import Backward, Conduct
+from ..runtime.live_objects import instances_of
 from ..runtime.tensors import local
 from ..tap.patches import Patches
-from .events import Clipping, Listener, Pass, Update
+from .events import Listener, Pass, Update
 from .models import Roots
 from .recorder import Recorder
 from .scripts import around_import
+from .side_calls import SideCalls
 from .tape import Constant, Source
 
 _MOST_PASSES = 4096  # that wait for one update
@@ -48,6 +51,8 @@ class Interception:
         """With `optimizers`, the steps of any other are not followed."""
         self.shield = _Shield(self._give_up)
         self.recorder = Recorder(roots, self.shield, self._before_call, listener.around_call)
+        self.conduct = Conduct()
+        self.side_calls = SideCalls(self.conduct, self.recorder, self.shield)
         self.passes: list[Pass] = []
         self.backward_error = 0  # its id
         self._listener, self._roots, self._only = listener, roots, list(optimizers)
@@ -61,8 +66,7 @@ class Interception:
                 "torch.optim.Optimizer.__init__": self._new_optimizer,
                 "torch.amp.GradScaler.scale": self._scale,
                 "torch.amp.GradScaler.step": self._scaler_step,
-                "torch.nn.utils.clip_grad._clip_grads_with_norm_": self._clip,
-                "torch.nn.utils.clip_grads_with_norm_": self._clip,
+                **self.side_calls.patches(),
             }
         )
         # The compiler must see the code that it would see unwatched, or it may fuse other ops.
@@ -77,7 +81,6 @@ class Interception:
         self._witness: Tensor | None = None  # a weight whose gradient goes when the loop drops its passes
         self._scaler: GradScaler | None = None
         self._scaled_by: Tensor | None = None
-        self.clipping: Clipping | None = None
         self._open: Update | None = None
         self._step_frame: FrameType | None = None  # of the optimizer's step that is under way
         self._stepped = False
@@ -233,24 +236,28 @@ class Interception:
                 inputs = tuple(inputs)
             of_weights = not self._aside() and all(isinstance(x, nn.Parameter) for x in _listed(inputs))
             is_a_pass = of_weights and not kwargs.get("create_graph")
-            with self._passing(outputs, grad_outputs) if is_a_pass else nullcontext():
+            with self._passing(outputs, grad_outputs, fills_gradients=False) if is_a_pass else nullcontext():
                 return original(outputs, inputs, grad_outputs, *args, **kwargs)
 
         return grad
 
     @contextmanager
-    def _passing(self, tensors: Any, gradients: Any) -> Iterator[None]:
-        recorder = self.recorder
+    def _passing(self, tensors: Any, gradients: Any, fills_gradients: bool = True) -> Iterator[None]:
+        recorder, looking, scale = self.recorder, ExitStack(), self._scaled_by
         recorder.listen(False)
         with recorder.paused():
             with self.shield:
                 self._add_pass(_listed(tensors), _listed(gradients))
-                self._listener.before_backward()
+                described = partial(_described, self.passes[-1], _listed(tensors), scale, fills_gradients)
+                looking.enter_context(self._listener.around_backward(described))
             try:
                 yield
             except Exception as error:
                 self.backward_error = id(error)
                 raise
+            finally:
+                with self.shield:
+                    looking.close()
             with self.shield:
                 self._listener.after_backward(len(self.passes))
                 if self._witness is None or self._witness.grad is None:
@@ -270,6 +277,7 @@ class Interception:
         loss = values[0] if len(values) == 1 else torch.stack(values).sum()
         self.passes.append(Pass(self._count, list(zip(sources, gradients, strict=True)), loss))
         self._count, self._scaled_by = self._count + 1, None
+        self.conduct.passes += 1
 
     def _unscaled_value(self, loss: Tensor) -> Tensor:
         value = local(loss.detach()).mean()  # a copy too, as a loop may divide its loss in place afterwards
@@ -283,7 +291,7 @@ class Interception:
                 scaled = original(scaler, outputs)
                 with self.shield:
                     self.recorder.alias(scaled, outputs)
-                    self._scaled_by = scaler._get_scale_async()
+                    self._scaled_by, self.side_calls.scaler = scaler._get_scale_async(), scaler
             return scaled
 
         return scale
@@ -298,21 +306,11 @@ class Interception:
                         self.recorder.forget_models()
                         self._listener.models_changed()
                     self.passes, self._witness = [], None
+                    self.conduct.optimizer, self.conduct.parameters, self.conduct.clippings = None, [], []
                     self._has_optimizer, self._updated, self._begun = True, False, False
             original(*args, **kwargs)
 
         return initialise
-
-    def _clip(self, original: Any) -> Any:
-        def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> Any:
-            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            if not self._aside():
-                with self.recorder.paused(), self.shield:
-                    clipped = sum(parameter.grad is not None for parameter in parameters)
-                    self.clipping = Clipping(float(max_norm), total_norm, clipped)
-            return original(parameters, max_norm, total_norm, *args, **kwargs)
-
-        return clip
 
     def _scaler_step(self, original: Any) -> Any:
         def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -380,17 +378,32 @@ class Interception:
                 self.passes = [Pass(self._count, [(Constant(loss, computed=True), None)], loss)]
                 self._count += 1
             self.recorder.compiled_result = None
-            update = Update(optimizer, parameters, self.passes, self._used, clipping=self.clipping)
+            update = Update(
+                optimizer, parameters, self.passes, self._used, clippings=self.side_calls.clippings
+            )
             if self._scaler is not None:
                 update.loss_scale = self._scaler.get_scale()
                 update.skipped = skipped or bool(getattr(optimizer, "found_inf", False))
                 if getattr(optimizer, "grad_scale", None) is not None:
                     update.gradient_scale = update.loss_scale
+            self._note_conduct(update)
             self._open, self._used = update, True
             self._listener.before_update(update)
             if update.hold_back:
                 update.drop_gradients()
         self._stop_if_asked()
+
+    def _note_conduct(self, update: Update) -> None:
+        conduct = self.conduct
+        conduct.optimizer, conduct.parameters, conduct.shared = (
+            update.optimizer,
+            update.parameters,
+            update.shared,
+        )
+        conduct.loss_scale, conduct.gradient_scale = update.loss_scale, update.gradient_scale
+        conduct.calls_ddp = self.recorder.habits.calls_ddp
+        conduct.clippings, self.side_calls.clippings = update.clippings, []
+        conduct.line = calling_line(self._step_frame or sys._getframe(), "^step$|wrap|patched")
 
     def _end_update(self) -> None:
         update, self._open = self._open, None
@@ -399,7 +412,7 @@ class Interception:
         self.recorder.listen(False)
         with self.recorder.paused(), self.shield:
             self.passes, self._used = update.passes, True
-            self.clipping, self._begun, self._updated = None, False, True
+            self._begun, self._updated = False, True
             self.recorder.end_update()
             self._listener.after_update(update)
         self._stop_if_asked()
@@ -411,10 +424,16 @@ class Interception:
             raise self._listener.stop_with
 
 
+def _described(done: Pass, losses: list[Tensor], scale: Tensor | None, fills_gradients: bool) -> Backward:
+    line = calling_line(sys._getframe(), "backward")
+    route = line, tuple((call.module, call.line) for call in done.tape.calls if call.module is not None)
+    return Backward(done.number, losses, scale, line, route, done.tape.rows, fills_gradients)
+
+
 def _is_optimized(roots: Roots) -> bool:
     """Whether an optimizer holds the model already."""
     weights = set(roots.parameters().values())
-    optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)] if weights else []
+    optimizers = instances_of(Optimizer) if weights else []
     groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
     return any(not weights.isdisjoint(group["params"]) for group in groups)
 

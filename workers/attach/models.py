@@ -24,8 +24,12 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or hasattr(forward, "_torchdynamo_orig_callable")
 
 
+def is_ddp(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel)
+
+
 def shares_buffers(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel) and bool(module.broadcast_buffers)
+    return is_ddp(module) and bool(module.broadcast_buffers)
 
 
 def is_passage(module: nn.Module) -> bool:

@@ -21,7 +21,7 @@ from ..runtime.tensors import HALF, local, map_tensors, tensors_in
 from ..tap.ops import keep_underneath, seeing_calls
 from .custom_functions import running_function
 from .kept_inputs import KeptInputs
-from .models import Roots, is_compiled, is_passage, shares_buffers, unwrapped
+from .models import Roots, is_compiled, is_ddp, is_passage, shares_buffers, unwrapped
 from .tape import HOLE, Call, Constant, Output, Source, outputs_of, results_of
 
 _NO_TENSOR_RESULTS = frozenset(
@@ -55,6 +55,7 @@ class Habits:
     counts_ops: bool = False  # a dispatch mode runs in the model, as for selective checkpointing
     compiles: bool = False
     under_ddp: bool = False  # which gives every rank the buffers of the first
+    calls_ddp: bool = False  # and not only the module inside it
     captures: bool = False  # a CUDA graph, whose replays run no Python
 
 
@@ -125,6 +126,7 @@ class Recorder:
         call, see_through = None, False
         with self.paused(), self._shield:
             inner = unwrapped(module)
+            self.habits.calls_ddp |= self.peeking and any(map(is_ddp, module.modules()))
             if is_passage(module):
                 see_through = True
             elif self._is_trained(inner):

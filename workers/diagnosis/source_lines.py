@@ -1,15 +1,27 @@
 """Finds the user's own line among the callers."""
 
+import contextlib
+import re
 from pathlib import Path
 from types import FrameType
 
 import torch
 
-_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
+_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", contextlib.__file__)
 
 
 def is_model_code(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_NOT_THE_MODEL)
+
+
+def calling_line(frame: FrameType | None, passing_on: str) -> str:
+    """The same as `model_line`, but past a library's functions whose names say that they pass the call on."""
+    while frame is not None and frame.f_back is not None:
+        is_installed = "-packages/" in frame.f_code.co_filename
+        if is_model_code(frame) and not (is_installed and re.search(passing_on, frame.f_code.co_name)):
+            break
+        frame = frame.f_back
+    return model_line(frame)
 
 
 def model_line(frame: FrameType | None) -> str:

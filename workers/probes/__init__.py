@@ -1,6 +1,14 @@
 """The probes, one in each file. They measure and decide nothing of the verdict."""
 
 from ..watch.probe import Probe
+from .audit.accumulation import Accumulation
+from .audit.eval_mode import EvalMode
+from .audit.recompute import Recompute
+from .audit.same_data import SameData
+from .audit.scaled_clip import ScaledClip
+from .audit.schedule import RateSchedule
+from .audit.stale_gradient import StaleGradient
+from .audit.unsynced import Unsynced
 from .buffers import Movements, StuckBuffers
 from .gradients import Gradients
 from .lag import Lag
@@ -23,6 +31,14 @@ PROBES: list[type[Probe]] = [
     Gradients,
     Wrap,
     SharedBuffers,
+    Accumulation,
+    StaleGradient,
+    ScaledClip,
+    RateSchedule,
+    EvalMode,
+    Unsynced,
+    SameData,
+    Recompute,
     Untrained,
     Updates,
     LongRun,

@@ -1,60 +1,180 @@
-"""Finds trainable weights that the forward pass uses, and whose gradient is always missing or all zeros."""
+"""Finds trainable weights that the run uses, and that never move."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..diagnosis.moment import Moment
 from ..diagnosis.replay import Observer, Replayer
+from ..diagnosis.source_lines import model_line
 from ..precision.islands import is_container
+from ..runtime.live_objects import instances_of
 from ..runtime.module_state import hookable
 from ..runtime.readout import read_numbers
-from ..runtime.tensors import floats_in, local, tensors_in
+from ..runtime.tensors import floats_in, local, sample, tensors_in
 from ..schema import thresholds
+from ..schema.records import Finding
+from ..schema.vocabulary import Mistake, Phase, Severity
 from ..tap.ops import seeing_calls
 from ..watch.probe import Found, Probe
 from ..watch.schedules import Pace
 from ..watch.watch import Watch
+from .audit import module_of, some_of
 
 _LONG_ENOUGH = 100  # steps of a user's run, after which it is told without waiting for its end
+_FIRST_UPDATES = 8  # in which a weight that has a gradient must move
 
 
 class Untrained(Probe):
     """A weight that is never used, like a pooler's or an idle expert's, is no concern."""
 
-    check, looks_back = "untrained", True
+    check, looks_back = Mistake.UNTRAINED, True
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
-        self._suspects = [
-            name for name, each in self.subject.parallel.parameters.items() if each.requires_grad
-        ]
+        self._trainable = {name: w for name, w in self.subject.parallel.parameters.items() if w.requires_grad}
+        self._suspects = list(self._trainable)  # that have had no gradient but zeros
+        self._start: dict[str, Tensor] | None = None  # samples of the weights that are in doubt
+        self._first_step, self._cut_off = watch.step, set[str]()
 
     def look(self) -> Found:
-        watch, replays, is_live = self.watch, self.watch.replays, self.subject.is_live
+        watch, is_live = self.watch, self.subject.is_live
         if self._suspects and not (watch.last and is_live):  # whose gradients are gone by then
             self._clear_those_with_a_gradient()
-        if not (watch.last or (is_live and watch.step >= _LONG_ENOUGH and watch.is_due(Pace.REPLAYS))):
-            return ()
-        everyone = [set(theirs) for theirs in self.subject.ranks.gather(self._suspects)]
-        if not (names := [name for name in self._suspects if all(name in theirs for theirs in everyone)]):
-            return ()
-        replays.hold(watch.step, watch.batch)
-        return filter(
-            None, replays.ask(lambda moment: _warning_for(names, replays.replayer, moment)).values()
-        )
+        if self._start is None:
+            self._start = {name: self._sample(name) for name in (*self._in_no_optimizer(), *self._suspects)}
+        if self._cut_off and self._cut_off.isdisjoint(self._suspects):  # they only began late
+            self._cut_off = set()
+            self.measured.withdraw(Mistake.UNTRAINED)
+        is_early = watch.is_due(Pace.CONDUCT) and watch.step == self._first_step + _FIRST_UPDATES
+        if is_early or watch.last:
+            yield from self._left_out()
+        if watch.last or (is_live and watch.step >= _LONG_ENOUGH and watch.is_due(Pace.REPLAYS)):
+            yield from self._without_a_gradient()
 
     def _clear_those_with_a_gradient(self) -> None:
         """Waits for the device only while some weight has had nothing but zeros."""
-        gradients = {name: self.subject.parallel.parameters[name].grad for name in self._suspects}
+        gradients = {name: self._trainable[name].grad for name in self._suspects}
         flags = {name: local(gradient).any() for name, gradient in gradients.items() if gradient is not None}
         graded = dict(zip(flags, read_numbers(list(flags.values())), strict=True))
         self._suspects = [name for name in self._suspects if not graded.get(name)]
+
+    def _in_no_optimizer(self) -> list[str]:
+        subject = self.subject
+        if not subject.is_live:
+            held = {name for theirs in subject.ranks.gather(list(subject.updated)) for name in theirs}
+            return [name for name in self._trainable if name not in held]
+        weights = _held_by(subject.optimizers)
+        return [name for name, weight in self._trainable.items() if weight not in weights]
+
+    def _left_out(self) -> Iterator[Finding]:
+        """A master copy or an update by hand moves a weight that no optimizer holds."""
+        subject = self.subject
+        still = [name for name in self._in_no_optimizer() if not self._has_moved(name)]
+        # An optimizer may wait for its turn.
+        held = _held_by(instances_of(Optimizer)) if still and subject.is_live else set()
+        names = [
+            n for n in self._on_all_ranks(still) if n not in self._suspects and self._trainable[n] not in held
+        ]
+        masters = held - set(subject.parallel.parameters.values())
+        shapes = {
+            w.shape for w in masters if w.grad is not None or any(w in o.state for o in subject.optimizers)
+        }
+        names = [name for name in names if self._trainable[name].shape not in shapes]
+        found = None
+        if names and subject.updates >= 2:
+            others = _held_by(subject.optimizers) - set(subject.parallel.parameters.values())
+            orphans = sum(weight.grad is None for weight in others) if subject.is_live else 0
+            why = ""
+            if orphans:
+                why = f" The optimizer holds {orphans:,} that the model lacks, as after a layer is replaced."
+            found = Finding(
+                Mistake.UNTRAINED,
+                f"No optimizer holds {some_of(names)}. They get gradients, and have not moved in "
+                f"{subject.updates:,} updates.{why}",
+                "Build the optimizer once the model is complete, from all its weights. If they are meant to "
+                "stay, set requires_grad=False.",
+                Severity.NOTE if not orphans and self._seem_frozen(names) else Severity.FAULT,
+                module_of(names),
+                source=subject.conduct.line if subject.conduct else "",
+                phase=Phase.OPTIMIZER,
+                step=self.watch.step,
+            )
+        yield from islice(filter(None, subject.ranks.gather(found)), 1)
+
+    def _seem_frozen(self, names: list[str], under_no_grad: bool = False) -> bool:
+        """As a teacher or a pretrained backbone is. torch's own initialisation writes a weight just once."""
+        modules, weights = self.subject.modules, [self._trainable[name] for name in names]
+        if not any(modules[name.rpartition(".")[0]].training for name in names):
+            return True
+        share = sum(w.numel() for w in weights) / sum(w.numel() for w in self._trainable.values())
+        is_fresh = any(weight._version == 1 for weight in weights)
+        return not is_fresh and (under_no_grad or share >= thresholds.LARGE_PART)
+
+    def _on_all_ranks(self, names: list[str]) -> list[str]:
+        everyone = [set(theirs) for theirs in self.subject.ranks.gather(names)]
+        return [name for name in names if all(name in theirs for theirs in everyone)]
+
+    def _without_a_gradient(self) -> Iterator[Finding]:
+        """One that no optimizer holds either, like a teacher's, is not meant to have one."""
+        watch, replays, left_out = self.watch, self.watch.replays, set(self._in_no_optimizer())
+        left_out = left_out if len(left_out) < len(self._trainable) else set()
+        if names := self._on_all_ranks([name for name in self._suspects if name not in left_out]):
+            replays.hold(watch.step, watch.batch)
+            answers = replays.ask(lambda moment: self._cut_off_among(names, replays.replayer, moment))
+            for found, finding in islice(filter(None, answers.values()), 1):
+                self._cut_off = set(found)
+                yield finding
+
+    def _cut_off_among(
+        self, names: list[str], replayer: Replayer, moment: Moment
+    ) -> tuple[list[str], Finding] | None:
+        reads = _Reads(set(names))
+        replayed = replayer.run(moment, replayer.policy, reads)
+        used = [name for name in names if name in reads.seen and replayed.sound]
+        missing = [name for name in used if name not in replayed.gradients and not self._has_moved(name)]
+        zero = [name for name in used if name in replayed.gradients and not reads.was_passed_over(name)]
+        if zero:
+            # Zeros that fp32 lacks are an underflow. Those that end once other weights move are a slow start.
+            later = replayer.run(_shaken(moment, names, replayer.model), replayer.fp32).gradients
+            zero = [name for name in zero if name in later and not later[name].any()]
+        found, causes = missing + zero, []
+        if not found:
+            return None
+        if missing:
+            causes.append("no_grad, detach, or a reentrant checkpoint whose inputs need no gradient")
+        if zero:
+            causes.append("round or sign, a factor that stays zero, or an activation that is always flat")
+        on_purpose = not zero and reads.under_no_grad.issuperset(found) and self._seem_frozen(found, True)
+        op, line = reads.seen[found[0]]
+        return found, Finding(
+            Mistake.UNTRAINED,
+            f"{some_of(found)}{' are' if found[1:] else ' is'} trainable and used, but never got a gradient"
+            f"{' other than all zeros' if zero else ''} in {moment.step + 1:,} steps, and so learnt nothing.",
+            f"Look for {'; and for '.join(causes)}. If that is meant, set requires_grad=False.",
+            Severity.NOTE if on_purpose else Severity.FAULT,
+            module_of(found),
+            op,
+            line,
+            Phase.BACKWARD,
+            moment.step,
+        )
+
+    def _sample(self, name: str) -> Tensor:
+        return sample(local(self._trainable[name].detach()).real, 1024)
+
+    def _has_moved(self, name: str) -> bool:
+        """As by a moving average of the user's own."""
+        then = (self._start or {}).get(name)
+        return then is None or not torch.equal(then, self._sample(name))
 
     def state(self) -> dict[str, Any]:
         return {"ungraded": self._suspects}
@@ -63,28 +183,9 @@ class Untrained(Probe):
         self._suspects = state.get("ungraded", self._suspects)
 
 
-def _warning_for(names: list[str], replayer: Replayer, moment: Moment) -> str | None:
-    reads = _Reads(set(names))
-    replayed = replayer.run(moment, replayer.policy, reads)
-    used = [name for name in names if name in reads.seen and replayed.sound]
-    missing = [name for name in used if name not in replayed.gradients]
-    zero = [name for name in used if name in replayed.gradients and not reads.was_passed_over(name)]
-    if zero:
-        # Zeros that fp32 lacks are an underflow. Those that end once other weights move are a slow start.
-        later = replayer.run(_shaken(moment, names, replayer.model), replayer.fp32).gradients
-        zero = [name for name in zero if name in later and not later[name].any()]
-    found, causes = missing + zero, []
-    if not found:
-        return None
-    if missing:
-        causes.append("no_grad, detach, or a reentrant checkpoint whose inputs need no gradient")
-    if zero:
-        causes.append("round or sign, a factor that stays zero, or an activation that is always flat")
-    subject = f"{found[0]} is" if len(found) == 1 else f"{len(found)} weights, such as {found[0]}, are"
-    return (
-        f"{subject} trainable and used, but never got a gradient{' other than all zeros' if zero else ''}. "
-        f"Look for {'; and for '.join(causes)}. If that is meant, set requires_grad=False."
-    )
+def _held_by(optimizers: list[Optimizer]) -> set[Tensor]:
+    groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
+    return {weight for group in groups for weight in group["params"]}
 
 
 def _shaken(moment: Moment, ungraded: list[str], model: nn.Module) -> Moment:
@@ -100,7 +201,8 @@ def _shaken(moment: Moment, ungraded: list[str], model: nn.Module) -> Moment:
 
 class _Reads(Observer):
     def __init__(self, wanted: set[str]) -> None:
-        self.seen: set[str] = set()
+        self.seen: dict[str, tuple[str, str]] = {}  # each with the op and line of its last use
+        self.under_no_grad: set[str] = set()
         self._wanted = wanted
         self._names: dict[Tensor, str] = {}
         # The weights of the members of one list that were given one input, as experts or heads are.
@@ -130,5 +232,9 @@ class _Reads(Observer):
     def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if floats_in(result) and not getattr(func, "__name__", "").startswith("new_"):
-            self.seen.update(self._names[t] for t in tensors_in((args, kwargs)) if t in self._names)
+            for name in (self._names[t] for t in tensors_in((args, kwargs)) if t in self._names):
+                self.seen[name] = getattr(func, "__name__", "").strip("_"), model_line(sys._getframe())
+                # A reentrant checkpoint turns gradients off too, as every custom function does.
+                if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
+                    self.under_no_grad.add(name)
         return result

@@ -107,6 +107,12 @@ def is_finite(tensor: Tensor) -> bool:
     return math.isfinite(values.amax()) and math.isfinite(values.amin())
 
 
+def size_of(tensor: Tensor) -> Tensor:
+    """The norm of this rank's part, in at least fp32."""
+    values = local(tensor.detach())
+    return torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype in HALF else None)
+
+
 def size_in_bytes(tensors: Any) -> int:
     return sum(local(tensor).numel() * tensor.element_size() for tensor in tensors_in(tensors))
 

@@ -285,6 +285,11 @@ class Measurements:
         if finding.severity == Severity.FAULT:
             self.mark(Check(finding.kind, State.FAILED))
 
+    def withdraw(self, kind: Mistake) -> None:
+        """For what a run's later steps disprove."""
+        self.findings = [each for each in self.findings if each.kind != kind]
+        self.checks = [Check(kind, State.PASSED) if each.name == kind else each for each in self.checks]
+
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)

@@ -110,6 +110,20 @@ SPIKE_DEVIATIONS, SPIKE_HISTORY, SPIKE_START = 6, 128, 16  # the first two are O
 SPIKY_SHARE = 0.05  # of the steps
 FAR_BELOW_TWIN = 20  # floors
 
+# Findings.
+SAME_FACTOR = 0.02  # by which two weights of a loss may differ, as in 16 bits
+WRONG_FACTOR = 1.4  # from which micro-batches' weights do not add up to 1; ranks' counts of tokens vary
+UNEVEN_NOTE, UNEVEN_FAULT = 0.02, 0.1  # shares of the weight that go to the wrong micro-batches
+LEAST_LOSS_SCALE = 16  # below which gradients may be divided for another reason
+SMALLEST_LIMIT, LARGEST_LIMIT, NO_LIMIT = 0.05, 100, 1e4  # of clipping: the usual range, and a mere reading
+DEAD_RATE, FAINT_RATE = 1e-6, 1e-3  # of the peak
+LONGEST_WARM_UP = 60  # epochs
+DRIFT_SHARE = 0.01  # of the way that a weight has moved, by which ranks may differ
+AVERAGED_SHARE = 0.6  # of their furthest distance, below which ranks have been brought together
+REPEATED_ROWS, BY_CHANCE = 0.1, 0.02  # shares: of rows from two workers; of those, that come twice from one
+RECOMPUTED_ERROR = 0.02  # beyond kernels that add in another order each time
+LARGE_PART = 0.25  # of a model's weights, which may be left out of the optimizer on purpose
+
 # Forecasts of growth.
 FEWEST_POINTS = 5
 LEAST_GROWTH = 1.05

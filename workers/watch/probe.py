@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from ..runtime.conduct import Backward
 from ..schema.records import Fault, Finding, Measurements
 from .schedules import Pace
 
@@ -64,6 +65,10 @@ class Probe:
         return nullcontext()
 
     def forward(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, done: Backward) -> AbstractContextManager[Any]:
+        """Around each backward pass of a user's loop, in the steps of Pace.CONDUCT."""
         return nullcontext()
 
     def updating(self) -> AbstractContextManager[Any]:

@@ -1,6 +1,6 @@
 """At which steps the probes look. A trial is there to be measured, and a user's own run is not."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -17,6 +17,7 @@ class Pace(Enum):
     REPLAYS = auto()  # one that falls on a skipped step is made up for
     LONG_RUN = auto()
     REHEARSALS = auto()
+    CONDUCT = auto()  # of a user's loop
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Rhythm:
     every: int = 0
     offset: int = 0
     most: int = 0  # `every` grows with the run, so that it gives about so many looks
-    at: tuple[int, ...] = ()
+    in_a_row: int = 1  # steps, each time that `every` comes round
+    at: Collection[int] = ()
     doubling_from: int | None = None  # after 1, 2, 4, 8, ... steps, from this one on
     last: bool = True
 
@@ -34,7 +36,10 @@ class Rhythm:
             self.doubling_from is not None and step >= self.doubling_from and (step + 1).bit_count() == 1
         )
         return (
-            (last and self.last) or doubles or step in self.at or (every > 0 and step % every == self.offset)
+            (last and self.last)
+            or doubles
+            or step in self.at
+            or (every > 0 and 0 <= step % every - self.offset < self.in_a_row)
         )
 
 
@@ -72,6 +77,7 @@ WATCHED = Schedule(
         Pace.RANGES_BY_REPLAY: Rhythm(every=256, offset=1, last=False),
         Pace.UPDATES: Rhythm(every=128, offset=2),
         Pace.REPLAYS: Rhythm(every=2048, at=(256,), last=False),
+        Pace.CONDUCT: Rhythm(every=64, in_a_row=4, at=range(128)),
     },
     meters=False,
     waits_for_warm_up=True,

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..diagnosis import exceptions
 from ..diagnosis.precision_check import Floors
 from ..runtime import randomness
+from ..runtime.conduct import Backward
 from ..runtime.subject import StepHooks, Subject
 from ..runtime.tensors import dtypes_of
 from ..schema import serial
@@ -91,6 +92,9 @@ class Watch(StepHooks):
 
     def forward(self) -> AbstractContextManager[Any]:
         return self._around(lambda probe: probe.forward())
+
+    def backward(self, done: Backward) -> AbstractContextManager[Any]:
+        return self._around(lambda probe: probe.backward(done))
 
     def after_backward(self, loss: float, grad_norm: float, own_loss: float = math.nan) -> None:
         """`own_loss` is this rank's, where each replays only its own part."""
