@@ -103,6 +103,10 @@ class Adapter(Listener):
         weights = self._watch.subject.parallel.parameters if self._watch else self._roots.parameters()
         self._norms.after_pass(passes, weights.values())
 
+    def saving(self) -> None:
+        if self._watch:
+            self._watch.saved_before = self._step + 1
+
     def models_changed(self) -> None:
         self._watch, self._optimizers, self._stepped, self._begun = None, [], set(), False
 
@@ -121,7 +125,7 @@ class Adapter(Listener):
             *self.peers.table(row, (self._step, len(update.parameters))), strict=True
         )
         loss, norm = sum(losses) / len(losses), math.sqrt(sum(all_squares) / _copies(update, self.peers.size))
-        speaks = any(busy) or not math.isfinite(loss + norm)
+        speaks = any(busy) or not math.isfinite(loss + norm) or (watch is not None and watch.wakes_at(loss))
         with self.peers.together(speaks):
             watch = self._ready(update)
             if update.shared:

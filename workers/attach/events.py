@@ -89,6 +89,9 @@ class Listener:
     def abandoned(self, passes: list[Pass]) -> None:
         """The loop saw that a loss was not finite, and went on to its next batch with no update."""
 
+    def saving(self) -> None:
+        """The loop asked for its model's state, as for a checkpoint."""
+
     def models_changed(self) -> None:
         """The loop made a new optimizer, and may want the memory of its earlier model back."""
 

@@ -59,6 +59,7 @@ class Interception:
         self._patches = Patches(
             {
                 "torch.nn.Module.__call__": self._module_call,
+                "torch.nn.Module.state_dict": self._state_dict,
                 "torch.Tensor.backward": self._tensor_backward,
                 "torch.autograd.backward": self._backward,
                 "torch.autograd.grad": self._grad,
@@ -154,6 +155,14 @@ class Interception:
             return result
 
         return call
+
+    def _state_dict(self, original: Any) -> Any:
+        def state_dict(*args: Any, **kwargs: Any) -> Any:
+            if not self._aside():
+                self._listener.saving()
+            return original(*args, **kwargs)
+
+        return state_dict
 
     def _compile(self, original: Any) -> Any:
         def compile_(model: Any = None, **options: Any) -> Any:

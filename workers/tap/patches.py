@@ -28,6 +28,7 @@ TARGETS = {
     "torch.optim.lr_scheduler.LRScheduler.step": _FOLLOWS,
     "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._process_data": _FOLLOWS,
     "torch.autograd.grad_mode.enable_grad.__enter__": "every way of checkpointing recomputes inside it",
+    "torch.nn.Module.state_dict": "a resumed run is set against the step at which its checkpoint was made",
     "torch.compile": "a compiled function hides its ops, so it is noted whole, or left uncompiled",
     "torch.save": "it opens its file in C++, unseen by a script's mirror or by a replay",
     "torch.autocast.__enter__": "a replay must know of, and overrule, an autocast inside the step",

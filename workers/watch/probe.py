@@ -56,6 +56,10 @@ class Probe:
         """Asked before each step."""
         return self.watch.is_due(self.pace)
 
+    def wakes_at(self, loss: float) -> bool:
+        """One that looks at every step may speak to the other ranks only at such a loss."""
+        return False
+
     def look(self) -> Found:
         """Returns or yields what is wrong. Raises Unseen where it cannot tell."""
         return ()

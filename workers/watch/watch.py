@@ -46,6 +46,7 @@ class Watch(StepHooks):
         self.batch: Any = None
         self.sound_batch: Any = None  # of the last step that was finite
         self.seconds = 0.0
+        self.saved_before: int | None = None  # the step that a user's latest checkpoint would go on with
         self.own_tensors: list[Tensor] = []  # the probes', which do not count towards the run's memory
         self.starts_on_the_grid = False
         self._triage = Triage(self)
@@ -86,6 +87,10 @@ class Watch(StepHooks):
     def is_busy(self) -> bool:
         """Whether a probe may speak to the other ranks in this step."""
         return any(probe.pace is not Pace.EVERY_STEP for probe in self._due)
+
+    def wakes_at(self, loss: float) -> bool:
+        """Whether that loss makes a probe speak to the other ranks, though the step is not busy."""
+        return any(probe.wakes_at(loss) for probe in self._due)
 
     def computing(self) -> AbstractContextManager[Any]:
         return self._around(lambda probe: probe.computing())
