@@ -38,8 +38,9 @@ def plain_runs(results: Results) -> Iterator[PlainRun]:
         config = {key: _plain(value) for key, value in heading.config.items() if value is not None}
         figures = {f"summary/{key}": float(value) for key, value in summary.items() if _is_a_number(value)}
         texts = {key: str(_plain(value)) for key, value in summary.items() if not _is_a_number(value)}
-        name, config, texts = hidden([heading.name, config, texts])
-        yield PlainRun(result.trial.id, name, config, dict(curves), figures, texts)
+        yield PlainRun(
+            result.trial.id, hidden(heading.name), hidden(config), dict(curves), figures, hidden(texts)
+        )
 
 
 def _is_a_number(value: Any) -> bool:
