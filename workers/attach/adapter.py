@@ -29,6 +29,7 @@ from ..watch import schedules
 from ..watch.probe import Unseen
 from ..watch.schedules import Pace
 from ..watch.watch import Watch
+from . import deepspeed_engine
 from .events import Listener, Pass, Update
 from .gradient_norms import GradientNorms
 from .interception import Interception
@@ -326,8 +327,13 @@ class Adapter(Listener):
         return watch
 
     def _new_watch(self, loop: Loop) -> Watch:
-        is_tiny = sum(weight.numel() for weight in loop.parallel.parameters.values()) < schedules.TINY_MODEL
-        return Watch(loop, PROBES, schedules.WATCHED_TINY if is_tiny else schedules.WATCHED, self.measured)
+        is_tiny, probes = sum(map(_count, loop.parallel.parameters.values())) < schedules.TINY_MODEL, PROBES
+        if self._recorder.habits.under_deepspeed:
+            probes = list(map(deepspeed_engine.limited, PROBES))
+            if self.responder.on_fault == OnFault.HEAL:
+                self.responder.on_fault = OnFault.CONTINUE
+                self.measured.warn("DeepSpeed's updates cannot be held back, so the run is not healed.")
+        return Watch(loop, probes, schedules.WATCHED_TINY if is_tiny else schedules.WATCHED, self.measured)
 
     def _hidden_autocast(self, watch: Watch, batch: list[MicroBatch]) -> torch.dtype | None:
         """Compiled code hides its autocast, which an uncompiled replay shows."""
@@ -371,8 +377,8 @@ class Adapter(Listener):
         wrap = Wrap(shard="fsdp" if loop.parallel.sharded else shard)
         self.spec = replace(loop.spec, wrap=wrap, train=train, fp32_modules=[])
         weights = loop.parallel.parameters.values()
-        measured.trained_parameters = sum(weight.numel() for weight in weights if weight.requires_grad)
-        measured.frozen_parameters = sum(weight.numel() for weight in weights if not weight.requires_grad)
+        measured.trained_parameters = sum(_count(weight) for weight in weights if weight.requires_grad)
+        measured.frozen_parameters = sum(_count(weight) for weight in weights if not weight.requires_grad)
         measured.batch_size = sum(each.tape.rows for each in update.passes) * ranks or None
 
     def _stop_if_asked(self) -> None:
@@ -400,6 +406,10 @@ def _copies(update: Update, ranks: int) -> int:
         return ranks
     replicated = [dim for dim, place in enumerate(weight.placements) if place.is_replicate()]
     return math.prod(map(weight.device_mesh.size, replicated))
+
+
+def _count(weight: torch.Tensor) -> int:
+    return getattr(weight, "ds_numel", weight.numel())  # ZeRO's stage 3 leaves an empty tensor
 
 
 def _is_large_and_sparse(gradient: torch.Tensor) -> bool:

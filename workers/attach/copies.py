@@ -97,7 +97,8 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _is_a_wrappers(hook: Any) -> bool:
-    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed")
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.startswith(("torch.distributed", "deepspeed."))
 
 
 def _items(value: Any) -> list[Any]:

@@ -40,6 +40,7 @@ class Update:
     gradient_scale: float = 1.0  # a fused optimizer is handed gradients that are still scaled
     skipped: bool = False
     clippings: list[Clipping] = field(default_factory=list)  # since the update before
+    norm: float | None = None  # of all ranks' gradients, where an engine has taken them off the weights
     hold_back: bool = field(default=False, init=False)  # for the listener to set
 
     @property

@@ -25,6 +25,9 @@ class GradientNorms:
 
     def read(self, update: Update) -> tuple[float, float]:
         """This rank's loss and squared gradient norm: the step's one wait for the device."""
+        if update.norm is not None:
+            self._clipping_tells = True
+            return sum(read_numbers([each.loss for each in update.passes])), update.norm * update.norm
         graded = [weight for weight in update.parameters if weight.grad is not None]
         clipping, self._passes = update.clipping, len(update.passes)
         taken = clipping.norm if clipping and clipping.gradients == len(graded) else None

@@ -21,6 +21,7 @@ from ..runtime.conduct import Backward, Conduct
 from ..runtime.live_objects import instances_of
 from ..runtime.tensors import local
 from ..tap.patches import Patches
+from .deepspeed_engine import Engines
 from .events import Listener, Pass, Update
 from .models import Roots
 from .recorder import Recorder
@@ -53,6 +54,7 @@ class Interception:
         self.recorder = Recorder(roots, self.shield, self._before_call, listener.around_call)
         self.conduct = Conduct()
         self.side_calls = SideCalls(self.conduct, self.recorder, self.shield)
+        self._engines = Engines(self.recorder, self.shield, self._begin_update, self._end_update)
         self.passes: list[Pass] = []
         self.backward_error = 0  # its id
         self._listener, self._roots, self._only = listener, roots, list(optimizers)
@@ -92,6 +94,7 @@ class Interception:
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         # The compiler notes torch's own functions as it is imported, to know them later.
         self._undo.enter_context(around_import("torch._dynamo", self._unpatched))
+        self._undo.enter_context(self._engines.following())
         Interception.current = self
 
     def remove(self) -> None:
@@ -256,7 +259,7 @@ class Interception:
         recorder.listen(False)
         with recorder.paused():
             with self.shield:
-                self._add_pass(_listed(tensors), _listed(gradients))
+                self._add_pass(self._engines.losses(_listed(tensors)), _listed(gradients))
                 described = partial(_described, self.passes[-1], _listed(tensors), scale, fills_gradients)
                 looking.enter_context(self._listener.around_backward(described))
             try:
@@ -269,7 +272,8 @@ class Interception:
                     looking.close()
             with self.shield:
                 self._listener.after_backward(len(self.passes))
-                if self._witness is None or self._witness.grad is None:
+                keeps_gradients = not recorder.habits.under_deepspeed
+                if keeps_gradients and (self._witness is None or self._witness.grad is None):
                     weights = self._roots.parameters().values()
                     self._witness = next((weight for weight in weights if weight.grad is not None), None)
         recorder.listen(recorder.listens_early)
@@ -294,7 +298,8 @@ class Interception:
 
     def _scale(self, original: Any) -> Any:
         def scale(scaler: GradScaler, outputs: Any) -> Any:
-            if self._aside() or not scaler.is_enabled() or not isinstance(outputs, Tensor):
+            is_the_loops = not (self._aside() or self.recorder.habits.under_deepspeed)
+            if not (is_the_loops and scaler.is_enabled() and isinstance(outputs, Tensor)):
                 return original(scaler, outputs)
             with self.recorder.paused():
                 scaled = original(scaler, outputs)
@@ -338,6 +343,8 @@ class Interception:
         return step
 
     def _follows(self, optimizer: Optimizer) -> bool:
+        if self._engines.stepping is not None:
+            return False
         return not self._only or any(optimizer is _innermost(given) for given in self._only)
 
     def _is_inside_a_step(self) -> bool:
@@ -390,7 +397,9 @@ class Interception:
             update = Update(
                 optimizer, parameters, self.passes, self._used, clippings=self.side_calls.clippings
             )
-            if self._scaler is not None:
+            if self._engines.stepping is not None:
+                self._engines.describe(update, list(self._roots.parameters().values()))
+            elif self._scaler is not None:
                 update.loss_scale = self._scaler.get_scale()
                 update.skipped = skipped or bool(getattr(optimizer, "found_inf", False))
                 if getattr(optimizer, "grad_scale", None) is not None:

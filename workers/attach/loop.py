@@ -29,6 +29,8 @@ _SHARDS_ELSEWHERE = "Its weights are sharded, and not every rank's watcher is at
 
 def precision_of(roots: Roots, habits: Habits) -> tuple[str, torch.dtype | None]:
     """The nearest of our modes to what the loop does, and the 16-bit format that it computes in."""
+    if habits.copied_from:
+        return f"{_FAMILIES[habits.copied_from]}-master", habits.copied_from
     weights = list((roots.parameters() | roots.loose).values())
     if habits.autocast:  # which brings frozen weights of any format to its own
         weights = [weight for weight in weights if weight.requires_grad] or weights
@@ -119,6 +121,8 @@ class Loop(Subject):
             mesh.size() > 1 and not mesh.size() == rank_and_size()[1] == self.ranks.size for mesh in meshes
         ):
             return _SHARDS_ELSEWHERE
+        if any(hasattr(weight, "ds_id") for weight in weights):
+            return "Its weights are partitioned by ZeRO's stage 3."
         if next(self.model.parameters(), None) is None:
             return "It trains no module, but only tensors outside one."
         if any(constant.value.is_meta for tape in tapes for constant in tape.constants):

@@ -12,10 +12,15 @@ _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(module.module)
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) or _is_an_engine(module):
+        return unwrapped(module.module)  # type: ignore[arg-type]
     inner = next((module._modules[key] for key in _WRAPPED_AS if key in module._modules), None)
     return module if inner is None else unwrapped(inner)
+
+
+def _is_an_engine(module: nn.Module) -> bool:
+    engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+    return isinstance(module, engine)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -33,7 +38,9 @@ def shares_buffers(module: nn.Module) -> bool:
 
 
 def is_passage(module: nn.Module) -> bool:
-    """Whether a call only leads to the real ones: Fabric's wrapper, or Lightning's way into training_step."""
+    """Whether a call only leads to the real ones, as Fabric's, DeepSpeed's and Lightning's wrappers do."""
+    if _is_an_engine(module):
+        return True
     forward = vars(unwrapped(module)).get("forward")
     return "_forward_module" in module._modules or "Redirection" in getattr(forward, "__qualname__", "")
 

@@ -56,6 +56,8 @@ class Habits:
     compiles: bool = False
     under_ddp: bool = False  # which gives every rank the buffers of the first
     calls_ddp: bool = False  # and not only the module inside it
+    under_deepspeed: bool = False  # whose engine makes the updates
+    copied_from: torch.dtype | None = None  # the format of the weights of which it updates fp32 copies
     captures: bool = False  # a CUDA graph, whose replays run no Python
 
 
@@ -350,7 +352,11 @@ class Recorder:
             return Constant(tensor.detach(), tensor.requires_grad, is_weight=True)
         if tensor.grad_fn is not None:
             call = self._functions.get(tensor.grad_fn._sequence_nr()) if self._functions else None
-            return self._computed(tensor) if call is None else Output(call, tensor.output_nr)
+            if call is None:
+                return self._computed(tensor)
+            if kind := getattr(tensor.grad_fn, "_forward_cls", None):  # classes may share their forward
+                call.function = kind.apply
+            return Output(call, tensor.output_nr)
         constant = Constant(self.inputs.keep(tensor), tensor.requires_grad)
         if tensor.requires_grad:  # a gradient may be asked for with respect to it
             self._remember(tensor, constant)

@@ -272,4 +272,5 @@ def _caller_at(line: str) -> Callable[[Any, Any, Any], Any]:
     """A function that makes a call from that line, so that a trace finds the loop's line and not ours."""
     file, _, number = line.rpartition(":")
     code = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-    return FunctionType(code.replace(co_filename=file, co_firstlineno=int(number or 0)), {})
+    scope = {"__builtins__": __builtins__}  # which C code needs to import, as torch 2.14's `apply` does
+    return FunctionType(code.replace(co_filename=file, co_firstlineno=int(number or 0)), scope)

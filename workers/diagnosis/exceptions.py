@@ -19,7 +19,7 @@ _WORDINGS = {
     Kind.OUT_OF_MEMORY: r"out of memory|can't allocate memory|not enough memory|bad_alloc"
     r"|ALLOC_FAILED",
     Kind.OVERFLOW: r"without overflow|value cannot be converted",
-    Kind.UNSUPPORTED_OP: r"not implemented for|unsupported dtype|not supported|only supports"
+    Kind.UNSUPPORTED_OP: r"not implemented for|unsupported dtype|not supported|only support"
     r"|unsafe to autocast|unsupported scalartype|low precision dtypes|does(n't| not) support",
     Kind.DTYPE_MISMATCH: r"same (d|scalar )?type|expected (scalar|d) ?type|mixed dtype|found dtype"
     r"|dtypes? match|should be the same|expected .*dtype|must have the same|type mismatch",
@@ -32,6 +32,16 @@ def kind_of(error: BaseException) -> Kind | None:
     if isinstance(error, CheckpointError):
         return Kind.RECOMPUTE_MISMATCH
     return next((kind for kind, words in _WORDINGS.items() if re.search(words, str(error), re.I)), None)
+
+
+def names_16_bits(error: BaseException) -> bool:
+    return bool(re.search(r"fp16|bf16|float16|\bhalf\b|16.bit", str(error), re.I))
+
+
+def refuses_fp32(error: BaseException) -> bool:
+    """For an error of a pass in fp32. A kernel's own check names the formats that it takes, or is bare."""
+    is_bare = isinstance(error, AssertionError) and not str(error)
+    return names_16_bits(error) or is_bare or kind_of(error) in (Kind.UNSUPPORTED_OP, Kind.DTYPE_MISMATCH)
 
 
 def lacks_memory(error: BaseException) -> bool:

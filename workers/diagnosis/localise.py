@@ -12,7 +12,8 @@ from ..schema.records import Fault
 from ..schema.vocabulary import Kind, Phase
 from . import exceptions
 from .moment import Moment
-from .origins import Origin, Site, amount, peak
+from .origins import FOREIGN, Origin, Site, amount, peak
+from .reference import reference_for
 from .replay import Replayer
 from .ruined_inputs import ruined_input
 from .tracing import Trace, TracedCall
@@ -40,6 +41,8 @@ def _finding(
 
 def _from_origin(origin: Origin, moment: Moment, trace: Trace, consequence: str = "") -> Located:
     subject = f"The gradient of {origin.site.op}" if origin.site.phase == Phase.BACKWARD else origin.site.op
+    if origin.site.op == FOREIGN:
+        subject = "A kernel outside torch, such as Triton's,"
     scaled = origin.site.phase == Phase.BACKWARD and moment.loss_scale != 1
     scale = f", at a loss scale of {moment.loss_scale:g}" if scaled else ""
     return _finding(
@@ -67,7 +70,7 @@ def loud_fault(replayer: Replayer, moment: Moment, policy: Policy, raises: bool 
 
 def _nonfinite_input(replayer: Replayer, moment: Moment, policy: Policy) -> Fault | None:
     too_large = any(peak(tensor) > policy.mode.format.largest for tensor in floats_in(moment.batch))
-    if not too_large or not replayer.run(moment, replayer.fp32).sound:
+    if not too_large or not reference_for(replayer, moment, policy)[1].sound:
         return None
     return ruined_input(replayer, moment, policy, lambda replayed: not replayed.sound)
 
@@ -127,10 +130,10 @@ def _first_in_fp32(trace: Trace, site: Site) -> Site | None:
     return found
 
 
-def silent_fault(replayer: Replayer, moment: Moment, policy: Policy) -> Located | None:
+def silent_fault(replayer: Replayer, moment: Moment, policy: Policy, reference: Policy) -> Located | None:
     """Where a step that stays finite first parts from fp32 by more than rounding explains."""
     trace, twin = Trace(), Trace(follow_origins=False)
-    if replayer.run(moment, policy, trace).error or replayer.run(moment, replayer.fp32, twin).error:
+    if replayer.run(moment, policy, trace).error or replayer.run(moment, reference, twin).error:
         return None
     expected = {call.key: call.values for call in twin.calls if call.values is not None}
     errors = [

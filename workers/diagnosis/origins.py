@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from ..schema import thresholds
 from ..schema.modes import FORMATS
 from ..schema.vocabulary import Kind, Phase
 from ..tap.ops import seeing_ops
+from .foreign_kernels import Handed
 
 _OVERWRITING = ("copy_", "fill_", "zero_")
+FOREIGN = "a custom kernel"  # stands for the op where a kernel outside torch made the value
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class OriginTracker:
         self._locate = locate
         self._looks = True
         self._carried = WeakIdKeyDictionary()  # storage -> the origin of its non-finite values
+        self._handed = Handed(lambda: replace(locate(FOREIGN), op=FOREIGN))
+        self._latest: list[Tensor] = []  # what the last op made, if that is not finite
 
     @contextmanager
     def looking_away(self) -> Iterator[None]:
@@ -74,13 +78,39 @@ class OriginTracker:
         origin = self._carried.get(tensor.untyped_storage())
         return origin if origin and not is_finite(tensor) else None
 
+    def hand_over(self, tensors: Any) -> None:
+        """A kernel outside torch may be about to read or write these."""
+        self.settle()
+        with self.looking_away():
+            for tensor in map(local, floats_in(tensors)):
+                self._handed.add(tensor)
+
+    def settle(self) -> None:
+        """Gives an origin to what such a kernel has written since the last op."""
+        with self.looking_away():
+            for tensor, site, inputs in self._handed.newly_spoiled():
+                self.written_unseen(tensor, site, [*inputs, *self._latest])
+
+    def written_unseen(self, output: Tensor, site: Site, inputs: list[Tensor]) -> None:
+        origin = next(filter(None, map(self.origin_of, inputs)), None)
+        if origin is None and not any(tensor.isnan().any() for tensor in inputs):
+            made = "NaN" if output.isnan().any() else "inf"
+            kind = Kind.OVERFLOW if made == "inf" and output.dtype is torch.float16 else Kind.NONFINITE
+            origin = Origin(site, kind, f"wrote {made}", len(self.origins))
+            self.origins.append(origin)
+        if origin:
+            self._carried[local(output).untyped_storage()] = origin
+
     def tracking(self) -> AbstractContextManager[Any]:
         return seeing_ops(self._see, on_shards=True)
 
     def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
-        if not self._looks or func.is_view or "empty" in name or name in ("resize_", "set_"):
+        if not self._looks or func.is_view or name in ("resize_", "set_"):
             return func(*args, **kwargs)
+        if "empty" in name:
+            return self._allocated(func(*args, **kwargs), args[0] if "like" in name else None)
+        self.settle()
         read = floats_in((args[1:] if name in _OVERWRITING else args, {**kwargs, "out": None}))
         tainted = [(origin, tensor) for tensor in read if (origin := self.origin_of(tensor))]
         # Something masked, as by log(0), is a likelier bystander than a NaN or +inf.
@@ -91,12 +121,23 @@ class OriginTracker:
         except Exception:
             self.last_site = self._locate(name)
             raise
+        self._latest = []
         for index, output in enumerate(floats_in(result)):
+            self._handed.written_by_an_op(output)
             if is_finite(output):
                 self._check_underflow(func, before, index, output, read)
-            elif origin := tainted[0][0] if tainted else self._new_origin(func, before, index, output):
+                continue
+            self._latest.append(output)
+            if origin := tainted[0][0] if tainted else self._new_origin(func, before, index, output):
                 self._carried[output.untyped_storage()] = origin
         return result
+
+    def _allocated(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        """In a backward pass, `Trace` looks at what each custom function returns instead."""
+        if floats_in(tensor) and not tensor.is_meta and torch._C._current_graph_task_id() < 0:
+            # Or what its memory happens to hold would pass for a kernel's work.
+            self.hand_over([like, tensor.nan_to_num_(0.0, 0.0, 0.0)])
+        return tensor
 
     def _exact(self, func: Any, inputs: Any, index: int) -> Tensor | None:
         """The same output in fp64, where range is no concern."""

@@ -1,7 +1,7 @@
 """Compares a step in the trial's precision with the same step in fp32."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from ..tap.ops import seeing_calls
 from .choices import Choices, FollowedChoices
 from .localise import Located, silent_fault
 from .moment import Moment
+from .reference import reference_for
 from .replay import Observer, Replayed, Replayer, gradient_error, squared_differences
 from .ruined_inputs import ruined_input
 
@@ -63,6 +64,8 @@ class Comparison:
     check: GradientCheck
     finding: Located | None
     own: Replayed  # the unwrapped pass in the trial's precision
+    narrow: Sequence[str] = ()  # the modules that refuse fp32, and so were in 16 bits on both sides
+    error: Exception | None = None  # that either pass raised
 
 
 def compare_with_fp32(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) -> Comparison:
@@ -85,12 +88,20 @@ def compare_with_fp32(replayer: Replayer, moment: Moment, policy: Policy, floors
 def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors) -> Comparison:
     outputs, fp32_outputs = ModuleOutputs(), ModuleOutputs()
     own, fp32 = replayer.run(moment, policy, outputs), replayer.run(moment, replayer.fp32, fp32_outputs)
+    reference, narrow = replayer.fp32, list[str]()
+    if own.sound and fp32.error:
+        nearest, _ = reference_for(replayer, moment, policy, fp32)
+        reference, narrow, fp32_outputs = nearest, list(nearest.narrow), ModuleOutputs()
+        fp32 = replayer.run(moment, reference, fp32_outputs)
     if not own.sound or not fp32.sound:
-        return Comparison(GradientCheck(moment.step), None, own)
+        return Comparison(GradientCheck(moment.step), None, own, error=own.error or fp32.error)
     error = gradient_error(own.gradients, fp32.gradients, floors.norm)
     underflow, flushed = _flushed(own.gradients, fp32.gradients, floors.gradient)
     if flushed is not None or error > policy.mode.format.gradient_tolerance * thresholds.TRACED_SHARE:
-        followed, followed_outputs = _with_the_same_choices(replayer, moment, policy) or (fp32, fp32_outputs)
+        followed, followed_outputs = _with_the_same_choices(replayer, moment, policy, reference) or (
+            fp32,
+            fp32_outputs,
+        )
         if followed.sound and gradient_error(own.gradients, followed.gradients, floors.norm) < error:
             fp32, fp32_outputs = followed, followed_outputs
             error = gradient_error(own.gradients, fp32.gradients, floors.norm)
@@ -104,7 +115,7 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
     )
     limits, finding = policy.mode.format, None
     if error > limits.gradient_tolerance or output_error > limits.output_tolerance or flushed is not None:
-        finding = silent_fault(replayer, moment, policy)
+        finding = silent_fault(replayer, moment, policy, reference)
     if finding is None and flushed is not None:
         message = "Most of this module's gradient is zero, where in fp32 it is not."
         finding = Located(
@@ -124,7 +135,9 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
     )
     if finding and finding.diffuse and gradients_are_wrong(check, limits):
         check = replace(
-            check, sensitivity=_sensitivity(replayer, moment, policy, fp32, floors.norm), diffuse=True
+            check,
+            sensitivity=_sensitivity(replayer, moment, policy, reference, fp32, floors.norm),
+            diffuse=True,
         )
 
     def is_about_as_wrong(replayed: Replayed) -> bool:
@@ -136,20 +149,20 @@ def _compare(replayer: Replayer, moment: Moment, policy: Policy, floors: Floors)
     wrong = gradients_are_wrong(check, limits) and flushed is None
     if wrong and (fault := ruined_input(replayer, moment, policy, is_about_as_wrong)):
         finding, check = Located(fault, [""]), replace(check, precision_fault=fault)
-    return Comparison(check, finding, own)
+    return Comparison(check, finding, own, narrow)
 
 
 def _with_the_same_choices(
-    replayer: Replayer, moment: Moment, policy: Policy
+    replayer: Replayer, moment: Moment, policy: Policy, reference: Policy
 ) -> tuple[Replayed, ModuleOutputs] | None:
     """The step in fp32, taking the trial's side in near ties. None if it makes no choice."""
     leading, nudged = Choices(), Choices()
     replayer.run(moment, policy, ModuleOutputs(leading))
     if not leading.scores:
         return None
-    replayer.run(_nudged(moment, policy), replayer.fp32, ModuleOutputs(nudged))
+    replayer.run(_nudged(moment, policy), reference, ModuleOutputs(nudged))
     outputs = ModuleOutputs(FollowedChoices(leading, nudged, policy.mode.format))
-    return replayer.run(moment, replayer.fp32, outputs), outputs
+    return replayer.run(moment, reference, outputs), outputs
 
 
 def _nudged(moment: Moment, policy: Policy, direction: int = 1) -> Moment:
@@ -165,7 +178,7 @@ def _nudged(moment: Moment, policy: Policy, direction: int = 1) -> Moment:
 
 
 def _sensitivity(
-    replayer: Replayer, moment: Moment, policy: Policy, fp32: Replayed, least_norm: float
+    replayer: Replayer, moment: Moment, policy: Policy, reference: Policy, fp32: Replayed, least_norm: float
 ) -> float:
     """How far fp32's own gradient moves when the weights move by about the format's rounding.
 
@@ -174,7 +187,7 @@ def _sensitivity(
     """
     errors = [0.0]
     for direction in (1, -1):
-        outcome = replayer.run(_nudged(moment, policy, direction), replayer.fp32)
+        outcome = replayer.run(_nudged(moment, policy, direction), reference)
         errors += [gradient_error(outcome.gradients, fp32.gradients, least_norm)] if outcome.sound else []
     return max(errors)
 

@@ -2,16 +2,23 @@
 
 import contextlib
 import re
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
 import torch
 
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", contextlib.__file__)
+_LAUNCHERS = re.compile("/triton/(runtime|backends)/|/deepspeed/(runtime|utils)/")
 
 
 def is_model_code(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_THE_MODEL)
+    return _is_the_models(frame.f_code.co_filename)
+
+
+@cache
+def _is_the_models(file: str) -> bool:
+    return not file.startswith(_NOT_THE_MODEL) and not _LAUNCHERS.search(file)
 
 
 def calling_line(frame: FrameType | None, passing_on: str) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.module_state import hookable
-from ..runtime.tensors import floats_in, sample, tensors_in
+from ..runtime.tensors import floats_in, is_finite, sample, tensors_in
 from ..schema.vocabulary import Phase
 from ..tap.ops import seeing_calls
-from .origins import Origin, OriginTracker, Site
+from .origins import FOREIGN, Origin, OriginTracker, Site
 from .replay import Observer
 from .source_lines import is_model_code, model_line
+
+_GIVING_AN_ADDRESS = ("data_ptr", "numpy", "__dlpack__")
 
 
 @dataclass
@@ -50,6 +53,17 @@ def _line_in_backward() -> str:
     return ""
 
 
+def _custom_nodes(loss: Tensor) -> Iterator[Any]:
+    seen, waiting = {None}, [loss.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(node, BackwardCFunction):
+                yield node
+
+
 class Trace(Observer):
     def __init__(self, follow_origins: bool = True, loud: bool = False, to_the_end: bool = True) -> None:
         """`loud` looks only for what is not finite. Without `to_the_end`, such a loss ends the replay."""
@@ -76,6 +90,8 @@ class Trace(Observer):
             Site(*place, call=len(self.calls), in_loss=not self._modules), (*place, self._seen[place]), inputs
         )
         self.calls.append(call)
+        if name in _GIVING_AN_ADDRESS and self._follow_origins:
+            self.tracker.hand_over(given)
         try:
             result = func(*args, **kwargs)
         finally:
@@ -127,9 +143,24 @@ class Trace(Observer):
             yield
 
     def wants_backward(self, loss: Tensor) -> bool:
+        self.tracker.settle()
         origin = self.tracker.origin_of(loss)
         self.loss_origin = self.loss_origin or origin
+        for node in _custom_nodes(loss) if self._follow_origins else ():
+            spoiled: list[Tensor] = []  # before a kernel overwrites any
+            node.register_prehook(partial(self._before_a_custom_backward, spoiled))
+            node.register_hook(partial(self._after_a_custom_backward, spoiled))
         return self._to_the_end or origin is None
+
+    def _before_a_custom_backward(self, spoiled: list[Tensor], given: Any) -> None:
+        with self.tracker.looking_away():
+            spoiled[:] = [gradient for gradient in floats_in(given) if not is_finite(gradient)]
+
+    def _after_a_custom_backward(self, spoiled: list[Tensor], made: Any, given: Any) -> None:
+        with self.tracker.looking_away():
+            for gradient in floats_in(made):
+                if not is_finite(gradient) and not self.tracker.origin_of(gradient):
+                    self.tracker.written_unseen(gradient, self._locate(FOREIGN), spoiled)
 
     def saw_gradients(self, gradients: list[Tensor]) -> None:
         origins = filter(None, map(self.tracker.origin_of, gradients))

@@ -55,6 +55,12 @@ def run_job(job: Job, report: Callable[[Event], None] = lambda event: None) -> R
         failure = _failure(error)
         measured.status, measured.reason = Status.ERROR, failure.reason
         measured.traceback, measured.bad_input = failure.traceback, failure.bad_input
+        refuses = exceptions.kind_of(error) == Kind.UNSUPPORTED_OP and exceptions.names_16_bits(error)
+        if refuses and job.spec.precision == "fp32":
+            measured.reason += (
+                ". With no fp32 twin, nothing is proved stable. Give the trials a kernel that takes fp32, "
+                'as attn_implementation="sdpa" does, or use `orchestrate watch`, which needs no twin.'
+            )
         if failure.out_of_memory:
             measured.status, measured.fault = Status.FAILED, Fault(Kind.OUT_OF_MEMORY, message=failure.reason)
     return measured

@@ -1,5 +1,7 @@
 """Whether a step's gradients are those of the same step in fp32."""
 
+from collections.abc import Sequence
+
 from ..diagnosis import exceptions
 from ..diagnosis.moment import Moment
 from ..diagnosis.precision_check import compare_with_fp32
@@ -20,6 +22,7 @@ class Gradients(Probe):
         self._mode = MODES[self.subject.spec.precision]
         self._earlier = len(self.measured.gradient_checks)  # those from before a run was healed
         self._told = False
+        self._narrow: Sequence[str] = ()
 
     def applies(self) -> bool:
         # Quantising blows up any difference between two passes. Its twin makes this check for it.
@@ -39,6 +42,11 @@ class Gradients(Probe):
             answers, key=lambda rank: (gradients_are_wrong(answers[rank], limits), answers[rank].error)
         )
         checks.append(answers[rank])
+        if self._narrow:
+            yield (
+                f"{self._narrow[0]}{' and its like refuse' if self._narrow[1:] else ' refuses'} fp32, so the "
+                "gradient check cannot see what 16 bits lose there."
+            )
         own = checks[self._earlier :]
         wrong = None if self._told or needs_other_batches(own, limits) else first_wrong(own, limits)
         if wrong:
@@ -52,7 +60,8 @@ class Gradients(Probe):
         if not replays.replayer.pager.budget:  # whatever outlives the paging is made whole
             replays.unwrapped = comparison.own
         if comparison.check.error is None:
-            error = comparison.own.error or replays.replayer.run(moment, replays.replayer.fp32).error
+            error = comparison.error
             outcome = f"raised {exceptions.summary(error)}" if error else "is not finite."
             raise Unseen(f"A replay of step {moment.step:,} {outcome}")
+        self._narrow = comparison.narrow
         return comparison.check

@@ -13,6 +13,7 @@ from ..diagnosis import exceptions
 from ..diagnosis.localise import loud_fault
 from ..diagnosis.moment import Moment
 from ..diagnosis.precision_check import compare_with_fp32
+from ..diagnosis.reference import reference_for
 from ..runtime.tensors import is_finite
 from ..schema import thresholds
 from ..schema.records import LOCATION, Check, Fault, GradientCheck
@@ -127,8 +128,8 @@ class Triage:
         if finding.fault.kind == Kind.OUT_OF_MEMORY:
             raise MemoryError(finding.fault.message)
         if self._reduced:
-            fp32 = replayer.run(moment, replayer.fp32)
-            if fp32.sound or fp32.error is not None:
+            reference, fp32 = reference_for(replayer, moment, replayer.policy)
+            if fp32.sound or fp32.error is not None or reference.narrow:
                 return Diagnosis(finding.fault, fp32.sound or None)
 
         def fails(batch: object) -> bool:
