@@ -19,7 +19,7 @@ from ..scheduling.on_ray.jobs_client import client_at
 
 _CONNECT, _ANSWER, _TRANSFER = 4.0, 8.0, 300.0  # seconds
 _SILENCE = 20.0  # in a log, before the cluster is asked whether it is still there
-_OLDEST_RAY = (2, 61)
+_OLDEST_RAY = (2, 52)  # the first with tokens
 _USUAL = "Give the address of Ray's dashboard, such as http://head:8265."
 
 
@@ -56,6 +56,7 @@ class JobsApi:
                 f"A proxy in front of {self.url} refused us (HTTP {answer.status_code}). Put the headers "
                 "that it needs in RAY_JOB_HEADERS, as JSON."
             )
+        os.environ.setdefault("RAY_AUTH_MODE", "token")  # which Ray 2.52 must be told
         with self._explained():
             self._client = client_at(self.url, headers, _time_limit)
             self._require_recent_ray(self._client.ray_version())
@@ -65,7 +66,7 @@ class JobsApi:
         if numbers < _OLDEST_RAY:
             oldest = ".".join(map(str, _OLDEST_RAY))
             raise MachineryError(
-                f"The cluster at {self.url} has Ray {version}, and Orchestrate needs {oldest}."
+                f"The cluster at {self.url} has Ray {version}, and Orchestrate needs {oldest} or later."
             )
 
     @contextmanager
@@ -75,15 +76,22 @@ class JobsApi:
         except requests.Timeout:
             raise Unreachable(f"No Ray cluster answers at {self.url}: timed out.") from None
         except (requests.RequestException, ConnectionError) as error:
-            if type(error).__name__ == "AuthenticationError":  # Ray may not be imported yet
-                refused = "Authentication failed" in str(error)
-                what = "refused the authentication token" if refused else "needs an authentication token"
-                raise MachineryError(f"The Ray cluster at {self.url} {what}. {TOKEN_ADVICE}") from None
+            self._explain_a_token(error)
             causes = re.findall(r"\[(?:Errno -?\d+|SSL: \w+)\] ([^'\"()]+)", str(error))
             why = causes[-1].strip() if causes else "the connection failed"
             raise Unreachable(f"No Ray cluster answers at {self.url}: {why}. {_USUAL}") from None
         except RuntimeError as error:  # as Ray's client reports any HTTP error
             raise Unreachable(f"The Ray cluster at {self.url} failed: {error}") from None
+        except Exception as error:
+            self._explain_a_token(error)
+            raise
+
+    def _explain_a_token(self, error: Exception) -> None:
+        """By its name, as Ray may not be imported yet, and its base class differs between releases."""
+        if type(error).__name__ == "AuthenticationError":
+            refused = "Authentication failed" in str(error)
+            what = "refused the authentication token" if refused else "needs an authentication token"
+            raise MachineryError(f"The Ray cluster at {self.url} {what}. {TOKEN_ADVICE}") from None
 
     def find(self, job_id: str) -> RayJob | None:
         with self._explained():
