@@ -200,21 +200,12 @@ class Recipe:
 
     def parts(self, batch: Any, pieces: int) -> list[Any] | None:
         """A script's own micro-batches: a multiple of `pieces`, rank 0's first."""
-        return self._call("parts", batch, pieces) if self._script_defines("parts") else None
+        return self.script.parts(batch, pieces) if self.script else None
 
-    def clip_norm(self) -> float | None:
-        """A script's own limit on the gradient norm."""
-        return self._call("clip_norm") if self._script_defines("clip_norm") else None
-
-    def lr_factors(self, update: int) -> list[float] | None:
-        """A script's own schedule, for each group of its optimizer."""
-        return self._call("lr_factors", update) if self._script_defines("lr_factors") else None
-
-    def script_run(self) -> str:
-        return self._call("fingerprint") if self._script_defines("fingerprint") else ""
-
-    def _script_defines(self, function: str) -> bool:
-        return catalog.is_script(self.name) and self.defines(function)
+    @property
+    def script(self) -> Any:
+        """For a script, what else its recording holds: its turns, clipping, schedule and own results."""
+        return self._source if catalog.is_script(self.name) else None
 
     def warm_up(self) -> None:
         """Fills the recipe's caches once, before its trials start."""

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..workers.schema.records import Finding
-from ..workers.schema.vocabulary import Severity
+from ..workers.schema.records import SCRIPT_LOSSES, Check, Finding
+from ..workers.schema.vocabulary import Severity, State
 from .result import Result
 
 
@@ -12,9 +12,16 @@ def with_findings(results: list[Result], accepted: Collection[str]) -> list[Resu
     def of(result: Result) -> list[Finding]:
         return sorted((each.given(accepted) for each in result.measured.findings), key=_is_a_note)
 
-    return [
+    found = [
         replace(result, findings=of(result)) if result.measured.findings else result for result in results
     ]
+    departing = {r.trial.id for r in found if r.measured.script_run and r.departs_from_its_script}
+    return [_in_doubt(result) if result.trial.twin in departing else result for result in found]
+
+
+def _in_doubt(result: Result) -> Result:
+    check = Check(SCRIPT_LOSSES, State.SKIPPED, "Its fp32 twin does not give the script's own losses.")
+    return replace(result, measured=replace(result.measured, checks=[*result.measured.checks, check]))
 
 
 def once_for_each_recipe(results: list[Result]) -> list[tuple[Result, Finding]]:

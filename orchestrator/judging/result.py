@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ..definitions import Fix, Trial
-from ..workers.schema.records import NO_TURN, Check, Finding, Measurements, Outlook
-from ..workers.schema.vocabulary import Ended, Severity, State, Verdict
+from ..workers.schema.records import NO_TURN, SCRIPT_LOSSES, Check, Finding, Measurements, Outlook
+from ..workers.schema.vocabulary import Ended, Mistake, Severity, State, Verdict
 from . import metrics
 from .case import Judgement
 from .verdicts import FAILURES, checks_of
@@ -48,6 +48,17 @@ class Result:
         ]
 
     @property
+    def doubts(self) -> list[Check]:
+        """What keeps a stable trial from being recommended. A check for findings does not."""
+        departure = [self.measured.check(SCRIPT_LOSSES)] if self.departs_from_its_script else []
+        return [check for check in self.unseen if check.name not in list(Mistake)] + departure
+
+    @property
+    def departs_from_its_script(self) -> bool:
+        """A trial does not repeat every mistake, so a finding may account for that."""
+        return self.measured.check(SCRIPT_LOSSES).state == State.FAILED and not self.has_a_faulty_finding
+
+    @property
     def has_a_faulty_finding(self) -> bool:
         return any(finding.severity == Severity.FAULT for finding in self.findings)
 
@@ -62,7 +73,7 @@ class Result:
     @property
     def holds(self) -> bool:
         """Whether it is stable by every check, and expected to stay so."""
-        return self.verdict == Verdict.STABLE and self.outlook is None and not self.unseen
+        return self.verdict == Verdict.STABLE and self.outlook is None and not self.doubts
 
     @property
     def needs_fix(self) -> bool:

@@ -167,13 +167,13 @@ class Adapter(Listener):
         self._failed_before_its_update(passes)
         self._stop_if_asked()
 
-    def finish(self, error: BaseException | None = None) -> None:
+    def finish(self, error: BaseException | None = None, cut_short: bool = False) -> None:
         """`error` is what ended the loop. Asks no other rank, as they may be gone or waiting."""
         followed, watched = not self._recorder.closed, self.watched
         self.interception.close()
         self.peers.part()
         watched.ended, watched.how = True, Ended.STOPPED if self.stop_with else Ended.FINISHED
-        self.interception.conduct.finished = error is None and not self.stop_with
+        self.interception.conduct.finished = error is None and not (self.stop_with or cut_short)
         if error is not None:
             watched.how, watched.error = Ended.RAISED, exceptions.summary(error)
         if followed and self.responder.looking and self._roots.found:

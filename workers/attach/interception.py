@@ -318,6 +318,8 @@ class Interception:
                     self.conduct.optimizer, self.conduct.parameters, self.conduct.clippings = None, [], []
                     self._has_optimizer, self._updated, self._begun = True, False, False
             original(*args, **kwargs)
+            if not self._aside() and self.recorder.listens_early:
+                self.recorder.listen(True)
 
         return initialise
 

@@ -404,8 +404,9 @@ class Recorder:
 
     def end_update(self) -> None:
         """Keeps only what the next update may use, as a generator's output outlives its critic's update."""
-        kept = {id(tensor) for source, tensor in self.unspent() if source.call.born == self._update}
-        for key in self._known.keys() - kept:
+        kept = {id(tensor): source for source, tensor in self.unspent() if source.call.born == self._update}
+        self.listens_early |= any(source.call.module is not None for source in kept.values())
+        for key in self._known.keys() - kept.keys():
             self._known.pop(key, None)
         self._update += 1
         self._without_gradient, self.peeking = 0, False

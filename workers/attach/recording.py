@@ -40,7 +40,7 @@ def save(taken: Taken, path: Path, import_paths: list[str]) -> None:
 
     own = [name for name in list(sys.modules) if pickling.is_the_users(name)]
     # Earlier calls first, or a long chain of them would be pickled by recursion.
-    calls = [call for tapes in taken.steps for tape in tapes for call in tape.calls]
+    calls = [call for step in taken.steps for tape in step.tapes for call in tape.calls]
     with pickling.by_value(name for name in own if not pickling.can_be_found(name, import_paths)):
         content = _Calling(_extend_path, sys.path), list(_patches(taken.model)), taken.model, calls, taken
         Pickler.write(content, path)

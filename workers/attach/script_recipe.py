@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from torch.optim import Optimizer
 from ...errors import InputError
 from ..diagnosis import exceptions
 from ..runtime import randomness, ranks
+from ..runtime.conduct import Clip, Recorded
 from ..runtime.tensors import local, sample
+from ..schema.spec import Spec, Train
 from .copies import plain_copy
 from .tape import Setting, Tape
 
 _SAME_LOSS = 0.1  # the share by which a replay in fp32 may differ from the script's own first loss
 _NOT_SETTINGS = ("initial_lr", "param_names", "capturable")
 
-Batch = list[dict[str, Any]]  # micro-batches, each with its `tape`, `tensors`, and a `factor` for its loss
+Batch = list[dict[str, Any]]  # micro-batches: their `step`, `tape`, `tensors`, and a `factor` for the loss
 
 
 @dataclass(frozen=True)
@@ -28,34 +31,50 @@ class OptimizerSettings:
     kind: type[Optimizer]
     groups: list[dict[str, Any]]  # with the names of their parameters
     defaults: dict[str, Any]
+    turn: int  # the same for those that step on one loss
 
 
-@dataclass
+@dataclass(frozen=True)
+class TakenStep:
+    """One loss, and the updates that follow from it."""
+
+    tapes: list[Tape]
+    turn: int
+    groups: list[dict[str, Any]]  # the rate and other numbers of each optimizer's groups
+    clips: list[Clip]
+    resting: list[str]  # modules in evaluation mode
+
+
+@dataclass(frozen=True)
 class Taken:
     model: nn.Module  # in fp32 on the CPU, before its first update
     setting: Setting
-    optimizer: OptimizerSettings
-    first_loss: float
-    clip_norm: float | None
-    steps: list[list[Tape]] = field(default_factory=list)
-    rates: list[list[float]] = field(default_factory=list)  # of each group, step by step
+    optimizers: list[OptimizerSettings]
+    steps: list[TakenStep]
+    first_loss: float  # of the first micro-batch
+    recorded: Recorded
 
 
 class ScriptRecipe:
-    def __init__(self, name: str, taken: Taken, steps: int) -> None:
-        """It trains on the first so many `steps`, of however many were taken."""
-        if not taken.rates:
-            raise InputError("it has no torch optimizer, and ended before its own update could be measured")
-        taken = replace(taken, steps=taken.steps[:steps], rates=taken.rates[:steps])
-        self._name, self._taken = name, taken
-        self._peaks = list(map(max, zip(*taken.rates, strict=False)))
-        self._frozen = [name for name, module in taken.model.named_modules() if not module.training]
+    def __init__(self, name: str, taken: Taken, spec: Spec) -> None:
+        """It trains on the first steps, of however many were taken."""
+        is_whole = spec.world_size * spec.train.accumulate == 1
+        setting = replace(taken.setting, same_random=is_whole and not (spec.seed or spec.replica))
+        self._name, self._taken = (
+            name,
+            replace(taken, steps=taken.steps[: spec.script_steps], setting=setting),
+        )
+        rates = ([group["lr"] for group in step.groups] for step in self._taken.steps)
+        self._peaks = list(map(max, zip(*rates, strict=False)))
         self._sums_rows = False
+        self._ever_resting = {name for step in self._taken.steps for name in step.resting}
+        self.turns = [each.turn for each in taken.optimizers]
+        self.recorded = replace(taken.recorded, is_followed=setting.same_random and _changes_nothing(spec))
 
     def fingerprint(self) -> str:
         """Equal for two runs of the script that began with the same weights and batches."""
         taken = self._taken
-        batches = (each.value for tapes in taken.steps[:2] for tape in tapes for each in tape.batch)
+        batches = (each.value for step in taken.steps[:2] for tape in step.tapes for each in tape.batch)
         sums = [
             float(sample(local(each).real).double().cumsum(0).sum())
             for each in (*taken.model.parameters(), *batches)
@@ -66,10 +85,10 @@ class ScriptRecipe:
         return plain_copy(self._taken.model, with_weights=True)
 
     def batches(self) -> Iterator[Batch]:
-        for tapes in self._taken.steps:
+        for number, step in enumerate(self._taken.steps):
             yield [
-                {"tape": tape, "tensors": [each.value for each in tape.batch], "factor": 1.0}
-                for tape in tapes
+                {"step": number, "tape": tape, "tensors": [each.value for each in tape.batch], "factor": 1.0}
+                for tape in step.tapes
             ]
 
     def parts(self, batch: Batch, pieces: int) -> list[Batch]:
@@ -84,41 +103,69 @@ class ScriptRecipe:
                         tensors, [row % tape.rows for row in range(piece * size, (piece + 1) * size)]
                     )
                 factor = len(batch) * (pieces if self._sums_rows else 1)
-                found.append([{"tape": tape, "tensors": tensors, "factor": float(factor)}])
+                found.append([micro_batch | {"tensors": tensors, "factor": float(factor)}])
         return found
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        for name in self._frozen:  # such as batch norms that the script keeps in eval mode
-            model.get_submodule(name).training = False
-        setting = self._taken.setting
+        setting, resting = self._taken.setting, set(self._step_of(batch).resting)
+        for name in self._ever_resting:
+            model.get_submodule(name).training = name not in resting
         losses = [each["tape"].loss(model, setting, each["tensors"]) * each["factor"] for each in batch]
         return torch.stack(losses).sum()
 
-    def optimizer(self, params: list[Tensor], model: nn.Module) -> Optimizer:
-        settings, weights = self._taken.optimizer, dict(model.named_parameters())
-        groups = [
-            {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
-            | {"params": [weights[name] for name in group["params"]], "lr": rate}
-            for group, rate in zip(settings.groups, self._peaks, strict=False)
-        ]
-        defaults = {key: value for key, value in settings.defaults.items() if key not in _NOT_SETTINGS}
-        return settings.kind(groups, **defaults)
+    def optimizer(self, params: list[Tensor], model: nn.Module) -> list[Optimizer]:
+        made, weights, peaks = [], dict(model.named_parameters()), iter(self._peaks)
+        for settings in self._taken.optimizers:
+            groups = [
+                {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+                | {"params": [weights[name] for name in group["params"]], "lr": rate}
+                for group, rate in zip(settings.groups, peaks, strict=False)
+            ]
+            defaults = {key: value for key, value in settings.defaults.items() if key not in _NOT_SETTINGS}
+            made.append(settings.kind(groups, **defaults))
+        return made
+
+    def _step_of(self, batch: Batch) -> TakenStep:
+        return self._taken.steps[batch[0]["step"]]
+
+    def turn(self, batch: Batch) -> int:
+        return self._step_of(batch).turn
+
+    def clips(self, batch: Batch) -> list[Clip]:
+        return self._step_of(batch).clips
 
     def clip_norm(self) -> float | None:
-        return self._taken.clip_norm
+        return next(
+            (clip.limit for step in self._taken.steps for clip in step.clips if not clip.by_value), None
+        )
 
     def lr_factors(self, update: int) -> list[float]:
-        rates = self._taken.rates[update % len(self._taken.rates)]
-        return [rate / peak if peak else 1.0 for rate, peak in zip(rates, self._peaks, strict=False)]
+        groups = self._taken.steps[update % len(self._taken.steps)].groups
+        return [each["lr"] / peak if peak else 1.0 for each, peak in zip(groups, self._peaks, strict=False)]
+
+    def scheduled(self, update: int) -> list[dict[str, Any]]:
+        """Each group's other numbers that change in the run, as momentum does in one cycle."""
+        steps = self._taken.steps
+        return [
+            {key: value for key, value in group.items() if key in self._changing}
+            for group in steps[update % len(steps)].groups
+        ]
+
+    @cached_property
+    def _changing(self) -> set[str]:
+        steps = self._taken.steps
+        pairs = (pair for step in steps for pair in zip(steps[0].groups, step.groups, strict=False))
+        return {key for first, later in pairs for key in first if first[key] != later.get(key)} - {"lr"}
 
     def data_source(self) -> str:
         return f"the first {len(self._taken.steps):,} steps of {self._name}"
 
     def notes(self) -> list[str]:
         taken = self._taken
-        optimizer = f"{taken.optimizer.kind.__name__} at up to {max(self._peaks):.3g}"
-        clipping = f", clipped at {taken.clip_norm:g}" if taken.clip_norm else ""
-        micro_batches = f" of {len(taken.steps[0])} micro-batches" if len(taken.steps[0]) > 1 else ""
+        kinds = " and ".join(each.kind.__name__ for each in taken.optimizers)
+        optimizer = f"{kinds}{' in turns,' if any(self.turns) else ''} at up to {max(self._peaks):.3g}"
+        clipping = f", clipped at {limit:g}" if (limit := self.clip_norm()) else ""
+        micro_batches = f" of {count} micro-batches" if (count := len(taken.steps[0].tapes)) > 1 else ""
         steps = f"{len(taken.steps):,} steps{micro_batches}"
         return [f"Took {type(taken.model).__name__}, {optimizer}{clipping}, and the batches of {steps}."]
 
@@ -156,6 +203,14 @@ class ScriptRecipe:
             reason = f"its step does not run on a part of a batch, as ranks need: {exceptions.summary(error)}"
             raise InputError(reason) from None
         self._sums_rows = abs(total - whole) < abs(total / pieces - whole)
+
+
+def _changes_nothing(spec: Spec) -> bool:
+    """Whether a trial trains as the script does, in fp32."""
+    steering = ("schedule", "warmup_steps", "eps", "weight_decay", "clip_norm", "init_from", "optimizer")
+    is_steered = spec.force_lr or any(getattr(spec.train, key) != getattr(Train, key) for key in steering)
+    is_plain = not (spec.is_wrapped or spec.train.compile or spec.frozen_dtype or spec.data.get("skip"))
+    return spec.precision == "fp32" and is_plain and not is_steered
 
 
 def _reaches(loss: Tensor, weights: set[nn.Parameter]) -> bool:

@@ -58,7 +58,7 @@ def take_over(spec: Spec, path: Path) -> ScriptRecipe:
     except Exception as error:
         raise _refused(spec, f"its model cannot be loaded in a trial: {exceptions.summary(error)}") from None
     try:
-        recipe = ScriptRecipe(Path(command_of(spec)[0]).name, taken, spec.script_steps)
+        recipe = ScriptRecipe(Path(command_of(spec)[0]).name, taken, spec)
         recipe.verify(spec.world_size * spec.train.accumulate)
     except InputError as reason:
         raise _refused(spec, str(reason)) from None
@@ -105,11 +105,11 @@ class _Run:
         except (Exception, SystemExit) as error:
             if not isinstance(error, SystemExit) or error.code:
                 traceback.print_exc()
-                self._refuse(self._why_it_failed(error, taker.taken, mirrored=bool(confinement.mirror)))
-        taker.finish()
+                self._refuse(self._why_it_failed(error, len(taker.steps), mirrored=bool(confinement.mirror)))
+        taker.hand_over()
 
-    def _why_it_failed(self, error: BaseException, taken: Taken | None, mirrored: bool) -> str:
-        when = f"in step {len(taken.steps)}" if taken else "before its first step"
+    def _why_it_failed(self, error: BaseException, steps: int, mirrored: bool) -> str:
+        when = f"in step {steps}" if steps else "before its first step"
         if isinstance(error, SystemExit):
             return f"it exited with {error.code!r} {when}. Its own arguments go after `--`, or in script.args"
         if "env://" in str(error) or (isinstance(error, KeyError) and "RANK" in str(error)):

@@ -4,7 +4,7 @@ A call is either a whole module of the model, or one torch function outside it, 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import FunctionType
@@ -92,6 +92,7 @@ class Setting:
     uses_autocast: bool
     inner_autocast: bool = False  # the model turns autocast on by itself
     faithful: bool = True  # the loop's own random numbers and autocast, and not those of whoever runs it
+    same_random: bool = False  # the loop's own random numbers all the same
 
 
 class Tape:
@@ -234,17 +235,27 @@ class _Playback:
             function, args = (module, args) if function is None else (function, (module, *args))
         else:
             function, args, kwargs = self._adapted(call, function, args, kwargs)
-        if call.random and self._setting.faithful:
-            randomness.restore(call.random)
         everywhere = not (self._setting.faithful or self._setting.uses_autocast)
         enabled = self._autocasts and (call.autocast or everywhere)
         with (
+            self._drawing_as(call.random) if call.random else nullcontext(),
             torch.set_grad_enabled(call.with_gradient and torch.is_grad_enabled()),
             torch.autocast(self._device.type, self._compute if enabled else None, enabled),
         ):
             result = _caller_at(call.line)(function, args, kwargs)
         outputs = results_of(function, args, result)
         self.made[call] = widen(outputs) if call.widens else outputs
+
+    @contextmanager
+    def _drawing_as(self, state: randomness.State) -> Iterator[None]:
+        """A call that draws nothing must not seem to have drawn."""
+        state = {key: value for key, value in state.items() if key != "cuda" or self._device.type == "cuda"}
+        before = randomness.capture(self._device) if self._setting.same_random else None
+        if before or self._setting.faithful:
+            randomness.restore(state)
+        yield
+        if before and randomness.same(state, randomness.capture(self._device)):
+            randomness.restore(before)
 
     def _adapted(self, call: Call, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Replaces what the loop's own format, device and batch size put into a call."""

@@ -33,7 +33,9 @@ def inspect_recipe(first: Spec, request: InspectRequest, report: Callable[[Event
         raise
     except Exception:  # the recipe's own fault, which its trials will report
         return Inspection()
-    return Inspection(sorted(keys_read(recipe.config)), trees, notes, recipe.script_run())
+    return Inspection(
+        sorted(keys_read(recipe.config)), trees, notes, recipe.script.fingerprint() if recipe.script else ""
+    )
 
 
 def _exercise(recipe: Recipe, request: InspectRequest) -> list[list[str]]:

@@ -82,8 +82,9 @@ class TrialLoop:
         """`until` stops before that step, leaving the trial as the step would find it."""
         measured = self.measured
         measured.data_source = self.trainer.recipe.data_source()
-        measured.clip_norm = self._train.clip_norm or self.trainer.recipe.clip_norm()
-        measured.script_run = self.trainer.recipe.script_run()
+        script = self.trainer.recipe.script
+        measured.clip_norm = self._train.clip_norm or (script.clip_norm() if script else None)
+        measured.script_run = script.fingerprint() if script else ""
         for step in count(len(measured.losses)):
             if step == until:
                 return

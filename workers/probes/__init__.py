@@ -16,21 +16,15 @@ from .peak import Meter
 from .quantised import Products
 from .ranges import Ranges
 from .rehearsal import LongRun
+from .script_losses import ScriptLosses
 from .shared_buffers import SharedBuffers
 from .untrained import Untrained
 from .updates import Updates
 from .weights import Weights
 from .wrap import Wrap
 
-# In the order in which they look. The meter is last, so that it measures none of the others.
-PROBES: list[type[Probe]] = [
-    Weights,
-    Ranges,
-    Products,
-    Lag,
-    Gradients,
-    Wrap,
-    SharedBuffers,
+# Of what a loop does, whatever its precision. A script's are made as it is recorded.
+AUDITS: list[type[Probe]] = [
     Accumulation,
     StaleGradient,
     ScaledClip,
@@ -40,6 +34,18 @@ PROBES: list[type[Probe]] = [
     SameData,
     Recompute,
     Untrained,
+]
+# In the order in which they look. The meter is last, so that it measures none of the others.
+PROBES: list[type[Probe]] = [
+    Weights,
+    Ranges,
+    Products,
+    Lag,
+    Gradients,
+    Wrap,
+    SharedBuffers,
+    *AUDITS,
+    ScriptLosses,
     Updates,
     LongRun,
     Movements,

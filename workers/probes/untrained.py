@@ -45,6 +45,9 @@ class Untrained(Probe):
         self._start: dict[str, Tensor] | None = None  # samples of the weights that are in doubt
         self._first_step, self._cut_off = watch.step, set[str]()
 
+    def applies(self) -> bool:
+        return self.subject.recorded is None
+
     def look(self) -> Found:
         watch, is_live = self.watch, self.subject.is_live
         if self._suspects and not (watch.last and is_live):  # whose gradients are gone by then

@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..schema.records import Check, Finding
+
 
 @dataclass(frozen=True)
 class Backward:
@@ -30,6 +32,27 @@ class Clipping:
     after_passes: int  # of the whole run
     line: str
     unscaled: bool  # a loss scaler had given the true gradients back
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A clipping that a trial repeats."""
+
+    limit: float
+    weights: frozenset[str] | None = None  # None for all
+    by_value: bool = False
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a script did in the run from which its trials were made."""
+
+    losses: list[float]
+    in_fp32: bool
+    device: str
+    findings: list[Finding]
+    checks: list[Check]
+    is_followed: bool = False  # by this trial, in every setting
 
 
 @dataclass(frozen=True)

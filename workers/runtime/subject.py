@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..schema.spec import Spec
 from ..schema.vocabulary import Phase
 from .batch_rows import RowReader, rows
-from .conduct import Conduct
+from .conduct import Conduct, Recorded
 from .ranks import Asked, Ranks, alone
 from .tensors import local, tensors_in
 
@@ -123,6 +123,7 @@ class Subject:
     phase: Phase = Phase.FORWARD
     is_live: bool = False  # a user's own run: nothing of it may change, and each rank has only its own batch
     conduct: Conduct | None = None  # of such a run's loop
+    recorded: Recorded | None = None  # for a trial of a script
     activation_bytes: int = 0  # that a forward pass keeps, where that is known
 
     def why_not_replayed(self, batch: Any, healthy: bool) -> str:

@@ -9,6 +9,7 @@ from .vocabulary import Ended, Kind, Mistake, Phase, Severity, State, Status
 INPUT, BUFFER, VALIDATION = "input", "buffer", "validation"
 # The checks that are no probe's.
 FINITE, LOCATION, LOSS = "finite", "location", "loss"
+SCRIPT_LOSSES = "script_losses"
 NO_TURN = "The run ended before its turn came."
 
 
@@ -57,7 +58,7 @@ class Finding:
 class Check:
     name: str
     state: State
-    reason: str = ""  # why it was skipped
+    reason: str = ""  # why it was skipped, or what it found if that is no fault
     fault: Fault | None = None  # that it found, where the run went on
 
 

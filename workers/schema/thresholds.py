@@ -124,6 +124,10 @@ REPEATED_ROWS, BY_CHANCE = 0.1, 0.02  # shares: of rows from two workers; of tho
 RECOMPUTED_ERROR = 0.02  # beyond kernels that add in another order each time
 LARGE_PART = 0.25  # of a model's weights, which may be left out of the optimizer on purpose
 
+# A script's own losses beside its fp32 trial's.
+SCRIPT_GAP, SCRIPT_GAP_16 = 1e-3, 0.1  # shares of the loss; the second where the script runs in 16 bits
+SCRIPT_EARLY_STEPS, SUDDEN_GAP = 12, 30  # after the first, a gap must be so many times any before it
+
 # Forecasts of growth.
 FEWEST_POINTS = 5
 LEAST_GROWTH = 1.05

@@ -209,6 +209,7 @@ def assemble(
         scaler=LossScaler(policy.mode.scale_loss, spec.train.loss_scale, spec.train.loss_scale_window),
         recomputation=check,
         blocks=[model.get_submodule(name) for name in layout.blocks],
+        recorded=recipe.script.recorded if recipe.script else None,
         recipe=recipe,
         policy=policy,
         schedule=Schedule(recipe, spec.train, rebound),

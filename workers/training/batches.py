@@ -43,6 +43,8 @@ def split(batch: Any, parts: int, reader: RowReader | None = None) -> list[Any]:
 def parts_of(recipe: Recipe, spec: Spec, batch: Any, ranks: int) -> list[Part]:
     """Each rank's micro-batches in turn, with how much of the whole batch's loss each is."""
     parts = _micro_batches(recipe, spec, batch, ranks)
+    if recipe.script and any(recipe.script.turns):  # a script's step is one turn
+        return [Part(Turn(recipe.script.turn(batch), part.batch), part.share) for part in parts]
     if recipe.losses == 1:
         return parts
     count = len(parts) // ranks

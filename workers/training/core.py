@@ -13,6 +13,7 @@ from torch import Tensor
 from ...recipes.loader import Recipe
 from ..precision.policy import Policy
 from ..precision.scaling import LossScaler
+from ..runtime.conduct import Clip
 from ..runtime.storage import off_device
 from ..runtime.subject import Part, StepHooks, Subject
 from ..runtime.tensors import local
@@ -43,7 +44,7 @@ class Trainer(Subject):
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if finite:
             with self.policy.matmul_precision(), hooks.updating():
-                self._clip(grad_norm)
+                self._clip(batch, grad_norm)
                 self._update()
         self.scaler.update(overflowed=not finite)
         hooks.after_step()
@@ -103,12 +104,14 @@ class Trainer(Subject):
                 with off_device() if self.spec.wrap.offload_params else nullcontext():
                     target.grad = None if parameter.grad is None else parameter.grad.float()
         gradients = self.gradients()
+        if gradients and self.scaler.enabled:
+            torch._foreach_mul_(list(gradients.values()), 1 / self.scaler.scale)
+        return self._squared_norm(gradients)
+
+    def _squared_norm(self, gradients: dict[str, Tensor]) -> Tensor:
         if not gradients:
             return torch.zeros((), dtype=torch.float64)
-        values = list(gradients.values())
-        if self.scaler.enabled:
-            torch._foreach_mul_(values, 1 / self.scaler.scale)
-        norms = list(torch._foreach_norm(values, 2, dtype=torch.float32))
+        norms = list(torch._foreach_norm(list(gradients.values()), 2, dtype=torch.float32))
         if self.spec.wrap.offload_params:
             norms = [norm.to(self.ranks.device) for norm in norms]
         squares = torch.stack(norms).double().square()
@@ -122,12 +125,22 @@ class Trainer(Subject):
         loss_value, squared = self.ranks.total(both).tolist()
         return loss_value, math.sqrt(squared)
 
-    def _clip(self, grad_norm: float) -> None:
-        limit = self.spec.train.clip_norm
-        if limit is None:
-            limit = self.recipe.clip_norm()
-        if limit is not None and grad_norm > limit:
-            torch._foreach_mul_(list(self.gradients().values()), limit / (grad_norm + 1e-6))
+    def _clip(self, batch: Any, grad_norm: float) -> None:
+        limit, script = self.spec.train.clip_norm, self.recipe.script
+        clips: list[Clip] = [Clip(limit)] if limit is not None else script.clips(batch) if script else []
+        for clip in clips:
+            own = {n: g for n, g in self.gradients().items() if clip.weights is None or n in clip.weights}
+            if clip.by_value:
+                for gradient in own.values():
+                    gradient.clamp_(-clip.limit, clip.limit)
+                continue
+            norm = grad_norm
+            if len(clips) > 1 or not (
+                clip.weights is None or clip.weights.issuperset(self.parallel.parameters)
+            ):
+                norm = math.sqrt(self.ranks.total(self._squared_norm(own)))
+            if own and norm > clip.limit:
+                torch._foreach_mul_(list(own.values()), clip.limit / (norm + 1e-6))
 
     def _update(self) -> None:
         self.schedule.before_update(self.updates)

@@ -29,7 +29,7 @@ class Schedule:
     """Follows `train.schedule` and `train.warmup_steps` where either is set, and else the recipe's own."""
 
     def __init__(self, recipe: Recipe, train: Train, optimizers: list[Optimizer]) -> None:
-        self._recipe, self._train = recipe, train
+        self._script, self._train = recipe.script, train
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._base_rates = [float(group["lr"]) for group in self._groups]
         for group, rate in zip(self._groups, self._base_rates, strict=True):
@@ -42,12 +42,15 @@ class Schedule:
             return [float(group["lr"]) for group in self._groups]
         if replaces_the_recipes(self._train):
             return [rate * lr_factor(self._train, update) for rate in self._base_rates]
-        factors = self._recipe.lr_factors(update) or [1.0] * len(self._base_rates)
+        factors = self._script.lr_factors(update) if self._script else [1.0] * len(self._base_rates)
         return [rate * factor for rate, factor in zip(self._base_rates, factors, strict=True)]
 
     def before_update(self, update: int) -> None:
         for group, rate in zip(self._groups, self.rates(update), strict=True):
             group["lr"] = rate
+        if self._script and not replaces_the_recipes(self._train):
+            for group, numbers in zip(self._groups, self._script.scheduled(update), strict=True):
+                group.update(numbers)
 
     def after_update(self) -> None:
         for scheduler in self._schedulers:

@@ -31,9 +31,10 @@ def loss(recipe: Recipe, model: nn.Module, batch: Any) -> Tensor:
 def owners(recipe: Recipe, optimizers: list[Optimizer], names: dict[Tensor, str]) -> dict[str, int]:
     """For each parameter, the turn whose gradient it takes. Empty where the optimizers share one loss."""
     found: dict[str, int] = {}
-    if recipe.losses == 1:
+    turns = recipe.script.turns if recipe.script else range(recipe.losses)
+    if not any(turns):
         return found
-    for turn, optimizer in enumerate(optimizers):
+    for turn, optimizer in zip(turns, optimizers, strict=True):
         for name in (names[parameter] for group in optimizer.param_groups for parameter in group["params"]):
             if found.setdefault(name, turn) != turn:
                 raise InputError(

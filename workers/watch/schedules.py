@@ -85,6 +85,8 @@ WATCHED = Schedule(
     steps_for_another_triage=100,
     most_steps_kept=2048,
 )
+# A script that is being recorded. Its precision is left to the trials.
+AUDITED = Schedule({Pace.EVERY_STEP: Rhythm(every=1), Pace.CONDUCT: Rhythm(every=1)}, meters=False)
 # A tiny model's run may be over in seconds, so its first steps get a closer look.
 TINY_MODEL = 1_000_000  # weights
 WATCHED_TINY = replace(

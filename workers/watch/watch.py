@@ -255,3 +255,7 @@ class Watch(StepHooks):
         self.measured.mark(Check(FINITE, State.PASSED))
         names = [FINITE, *(probe.check for probe in self._probes if probe.check)]
         measured.checks = list(map(measured.check, dict.fromkeys(names)))
+        if subject.recorded and self.schedule.rhythms:
+            measured.checks += subject.recorded.checks
+            for finding in subject.recorded.findings:
+                measured.find(finding)

@@ -131,8 +131,8 @@ def test_a_script_that_gives_other_batches_now_is_not_judged_by_a_stored_twin(or
 
 def test_an_update_by_hand_becomes_sgd():
     recipe = take_over(spec_of("loops.py", "by_hand"))
-    (group,) = recipe.optimizer(recipe.build()).param_groups
-    assert (group["lr"], recipe.clip_norm()) == (pytest.approx(0.1, rel=1e-3), 0.5)
+    (group,) = recipe.optimizer(recipe.build())[0].param_groups
+    assert (group["lr"], recipe.script.clip_norm()) == (pytest.approx(0.1, rel=1e-3), 0.5)
 
 
 @pytest.mark.parametrize("shape", ["scaled", "own_autocast", "half_weights", "compiled_function"])
@@ -157,7 +157,6 @@ def test_a_cast_to_another_tensors_dtype_follows_the_trial():
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["loops.py", "adversarial"], "several optimizers"),
         (["loops.py", "with_closure"], "runs the model again"),
         (["loops.py", "with_hook"], "such as a hook"),
         (["loops.py", "plain", "--steps", "0"], "no backward pass"),
