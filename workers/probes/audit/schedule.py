@@ -10,9 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ...runtime.live_objects import instances_of
+from ...runtime.live_objects import scheduler_of
 from ...schema import thresholds
 from ...schema.records import Finding
 from ...schema.vocabulary import Mistake
@@ -55,7 +54,7 @@ class RateSchedule(Audit):
     def updating(self) -> AbstractContextManager[Any]:
         if (optimizer := self.conduct.optimizer) is not None:
             if optimizer not in self._courses:
-                scheduler = _scheduler_of(optimizer)
+                scheduler = scheduler_of(optimizer)
                 self._courses[optimizer] = _Course(scheduler, _count(scheduler), self.conduct.passes)
             course = self._courses[optimizer]
             if len(course.steps) >= _MOST_KEPT:
@@ -161,19 +160,6 @@ def _rate(optimizer: Any) -> float:
 
 def _count(scheduler: Any) -> int:
     return int(getattr(scheduler, "last_epoch", 0))
-
-
-def _scheduler_of(optimizer: Optimizer) -> Any:
-    """The outermost, which may hold the optimizer inside a framework's wrapper."""
-    if not any("initial_lr" in group for group in optimizer.param_groups):
-        return None
-    built = [each for each in instances_of(LRScheduler) if "optimizer" in vars(each)]
-    own = [each for each in built if each.optimizer.param_groups[0] is optimizer.param_groups[0]]
-    inner = {id(member) for each in own for member in getattr(each, "_schedulers", ())}
-    counting = [
-        each for each in own if hasattr(each, "last_epoch") and not isinstance(each, ReduceLROnPlateau)
-    ]
-    return min(counting, key=lambda each: id(each) in inner, default=None)
 
 
 def _rates_ahead(scheduler: Any, steps: int) -> list[float]:
