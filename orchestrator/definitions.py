@@ -46,6 +46,7 @@ class Trial:
     over_budget: str = ""  # why the memory budget rules it out
     watched: bool = False  # a user's own run, which `watch` followed
     forecast: Forecast | None = None  # with `gpu` or search=cheapest
+    leaks_from: str | None = None  # the trial on another seed that looks for this one's leaks
     passed_over: str = ""  # why search=cheapest had no need to run it
 
 

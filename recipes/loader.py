@@ -20,6 +20,7 @@ from . import catalog
 from .config import Config
 
 REQUIRED = ("build", "batches", "loss")
+_PROMISED = ("future", "padding", "packing", "rows")
 _HALF = (torch.float16, torch.bfloat16)
 _COMMAND_LINE_PARSERS = ("argparse", "optparse", "click", "absl", "fire", "tyro")
 
@@ -192,6 +193,21 @@ class Recipe:
         """What a built-in recipe chose and read, such as the columns of its data, for the user to check."""
         made_by_us = catalog.is_ours(self.name) or catalog.is_script(self.name)
         return self._call("notes") if made_by_us and self.defines("notes") else []
+
+    def promises(self) -> dict[str, str | bool]:
+        """For a kind of leak, the tensor of the batch that says what is kept apart, or False for nothing."""
+        promised = self._call("promises") if self.defines("promises") else {}
+        is_valid = isinstance(promised, dict) and promised.keys() <= set(_PROMISED)
+        if not is_valid or not all(isinstance(name, str) or name is False for name in promised.values()):
+            raise InputError(
+                f"{self.name}: promises() must give, for some of {', '.join(_PROMISED)}, the name of a "
+                f"tensor of the batch, or False. It gave {promised!r:.80}."
+            )
+        return promised
+
+    def accepted(self) -> dict[str, str]:
+        """The kinds of finding that a built-in recipe's model has by design, each with the reason."""
+        return self._call("accepted") if catalog.is_ours(self.name) and self.defines("accepted") else {}
 
     def saved_dtype(self) -> str | None:
         """The 16-bit dtype in which `from_pretrained` would load a built-in recipe's model, if it would."""

@@ -15,7 +15,7 @@ from ..workers.schema.modes import MODES, twin_mode
 from ..workers.schema.quantisations import FORWARD, IN_BF16
 from ..workers.schema.records import BUFFER, INPUT, VALIDATION, Fault
 from ..workers.schema.spec import ROUNDING_OPTIMIZERS, Train
-from ..workers.schema.vocabulary import Kind, Phase, Status
+from ..workers.schema.vocabulary import Kind, Mistake, Phase, Status
 from ..workers.schema.wrap_rules import reduced_in
 
 Changes = dict[str, Any]  # by config key
@@ -117,6 +117,10 @@ def small_parts(failed: Result, twin: Result | None) -> Iterator[Changes]:
         names = [*spec.bf16_modules, *_culprits(failed)]
         if not _is_most_of_the_model(failed, names[len(spec.bf16_modules) :]):
             yield {"bf16_modules": names}
+    elif fault.kind in list(Mistake):  # a mask is made in the module that leaks, or in one around it
+        path = fault.module.split(".") if fault.module else []
+        for depth in range(len(path), max(0, len(path) - _MOST_LISTED), -1):
+            yield {"fp32_modules": [*spec.fp32_modules, escape(".".join(path[:depth]))]}
     elif fault.op == INPUT:
         yield {"fp32_inputs": [*spec.fp32_inputs, fault.tensor]}
     elif fault.op == BUFFER and twin:

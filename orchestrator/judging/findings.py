@@ -3,9 +3,23 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..workers.schema.records import SCRIPT_LOSSES, Check, Finding
-from ..workers.schema.vocabulary import Severity, State
+from ..definitions import Trial
+from ..store import Store
+from ..workers.schema.records import SCRIPT_LOSSES, Check, Finding, Measurements
+from ..workers.schema.vocabulary import SEEN_BY_REPLAY, Severity, State
 from .result import Result
+
+
+def measurements_of(store: Store, trial: Trial) -> Measurements | None:
+    """With the leaks that another seed looked for."""
+    own, other = store.measurements(trial.id), store.measurements(trial.leaks_from)
+    if own is None or other is None or not (own.checks and other.checks):
+        return own
+    checks = [check for check in own.checks if check.name not in SEEN_BY_REPLAY]
+    found = [finding for finding in own.findings if finding.kind not in SEEN_BY_REPLAY]
+    checks += [check for check in other.checks if check.name in SEEN_BY_REPLAY]
+    found += [finding for finding in other.findings if finding.kind in SEEN_BY_REPLAY]
+    return replace(own, checks=checks, findings=found)
 
 
 def with_findings(results: list[Result], accepted: Collection[str]) -> list[Result]:

@@ -24,7 +24,7 @@ def judge_stored(store: Store, trial: Trial, twin: Trial | None) -> Judgement | 
     """None until the trial has finished."""
     if reason := trial.over_budget or trial.passed_over:
         return Judgement(Verdict.SKIPPED, reason)
-    measured = store.measurements(trial.id)
+    measured = findings.measurements_of(store, trial)
     if measured is None:
         return None
     exact = twin is None or twin.spec.train.accumulate == trial.spec.train.accumulate
@@ -38,7 +38,7 @@ def result_of(store: Store, trial: Trial, twin: Trial | None) -> Result | None:
     judgement = judge_stored(store, trial, twin)
     if judgement is None:
         return None
-    measured = store.measurements(trial.id) or Measurements(status=Status.SKIPPED)
+    measured = findings.measurements_of(store, trial) or Measurements(status=Status.SKIPPED)
     figures = metrics.summarise(trial.spec, measured, judgement.gap) | {"parted_at": judgement.parted_at}
     warnings = margins.warnings_for(measured, judgement, figures)
     # A run that has failed already needs no forecast.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..workers.schema import thresholds
 from ..workers.schema.gradient_rule import first_wrong
 from ..workers.schema.records import FINITE, LOSS, VALIDATION, Fault
-from ..workers.schema.vocabulary import Ended, Kind, Phase, Status, Verdict
+from ..workers.schema.vocabulary import Ended, Kind, Mistake, Phase, Status, Verdict
 from . import curves, products, stalls
 from .case import WRAP_FAULTS, Case, Judgement, moved, unsound
 from .curves import Gap
@@ -184,6 +184,12 @@ def _wrong_gradients(case: Case) -> Judgement | None:
     if check.flushed_module is not None and (check.error or 0) <= limits.gradient_tolerance:
         reason = f"At step {check.step} it loses gradients that fp32 has."
     return Judgement(DEGRADED, reason, check.precision_fault or Fault(Kind.DRIFT, step=check.step))
+
+
+def _leaks(case: Case) -> Judgement | None:
+    failed = next((c for c in case.measured.checks if c.fault and c.fault.kind in list(Mistake)), None)
+    reason = "Its model sees what it must not, which in fp32 it does not."
+    return Judgement(DEGRADED, reason, failed.fault, check=failed.name) if failed else None
 
 
 def _fails_another_check(case: Case) -> Judgement | None:
@@ -367,6 +373,7 @@ RULES = [
     Rule(FINITE, _skips_every_step),
     Rule("updates", _worse_if_diverging(_loses_updates)),
     Rule("wrap", _wrong_wrap),
+    Rule("", _leaks),
     Rule("gradients", _worse_if_diverging(_wrong_gradients)),
     Rule("", _fails_another_check),
     Rule(LOSS, _is_not_seen_through),

@@ -42,6 +42,7 @@ class Training:
         self._namer, self._lineages = Namer(sweep), Lineages(sweep, store)
         self._former_ids: dict[str, list[str]] = {}
         self._dependants: dict[str, dict[str, None]] = defaultdict(dict)
+        self._first_seeds: dict[tuple[str, str], str] = {}
         self._waiting: list[Work] = []
         self._trial_of: dict[Work, Trial] = {}
         self._steps: dict[Work, list[Event]] = {}
@@ -51,7 +52,7 @@ class Training:
 
     def add(self, trials: Iterable[Trial]) -> bool:
         """Each one's twin must be among them. Returns whether anything has to run."""
-        new = {trial.id: trial for trial in trials if trial.id not in self.trials}
+        new = {trial.id: self._sharing_a_look(trial) for trial in trials if trial.id not in self.trials}
         self.trials |= new
         self._former_ids |= self._lineages.note(list(new.values()))
         self._unjudged |= set(new)
@@ -66,6 +67,10 @@ class Training:
         for trial in new.values():
             self._follow_up(trial.id, quietly=True)
         return bool(self._waiting)
+
+    def _sharing_a_look(self, trial: Trial) -> Trial:
+        first = self._first_seeds.setdefault((trial.recipe, repr(replace(trial.spec, seed=0))), trial.id)
+        return replace(trial, leaks_from=None if first == trial.id else first)
 
     def run(self, others: Sequence[Work] = ()) -> dict[Work, Outcome]:
         """Runs other work beside the trials, and returns its outcomes."""
@@ -104,7 +109,12 @@ class Training:
             base = self._sweep.resources.checkpoint_dir or self._store.folder / "checkpoints"
             folder = str(Path(base, trial.id).absolute())
         title = wording.title(trial) + (" (noise run)" if trial.spec.replica else "")
-        work = Work(trial.spec, TrainRequest(folder), title, urgent=bool(trial.spec.replica))
+        work = Work(
+            trial.spec,
+            TrainRequest(folder, seeks_leaks=trial.leaks_from is None),
+            title,
+            urgent=bool(trial.spec.replica),
+        )
         work.former_ids = self._former_ids.get(trial.id, [])
         self._trial_of[work] = trial
         self._waiting.append(work)

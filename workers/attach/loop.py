@@ -145,6 +145,8 @@ def loop_of(
         loss=loss,
         parts=lambda batch, _: list(map(Part, batch)),
         pieces=_pieces,
+        tensors=_tensors,
+        with_tensors=lambda micro, new: MicroBatch(micro.of, list((_tensors(micro) | new).values())),
         isolated=lambda twin: isolated(loop, twin, loop.called),
         without_loss=lambda batch: [MicroBatch(each.of, each.tensors, model_only=True) for each in batch],
     )
@@ -159,6 +161,10 @@ def loop_of(
         rerun=rerun,
     )
     return loop
+
+
+def _tensors(micro: MicroBatch) -> dict[str, Tensor]:
+    return {f"input {index}": constant.value for index, constant in enumerate(micro.tape.batch)}
 
 
 def _pieces(batch: list[MicroBatch], step: int) -> list[Piece]:

@@ -15,7 +15,7 @@ from ..precision.policy import Policy
 from ..runtime import randomness, ranks
 from ..runtime.module_state import Key, LocalState, read_state, write_state
 from ..runtime.paging import Pager
-from ..runtime.subject import Subject
+from ..runtime.subject import Part, Subject
 from ..runtime.tensors import HALF, is_finite, widen
 from ..schema.modes import MODES
 from . import exceptions
@@ -81,16 +81,26 @@ class Replayer:
         return model
 
     def run(
-        self, moment: Moment, policy: Policy, observer: Observer | None = None, split: bool = True
+        self,
+        moment: Moment,
+        policy: Policy,
+        observer: Observer | None = None,
+        split: bool = True,
+        parts: list[Part] | None = None,
     ) -> Replayed:
-        """Each rank's micro-batches in turn, with that rank's random state; or else the batch whole."""
+        """Each rank's micro-batches in turn, with that rank's random state; or else the batch whole.
+
+        `parts` stand in for the moment's own.
+        """
         replayed, model, observer = Replayed(), self.model, observer or Observer()
         scale = moment.loss_scale if policy.mode.scale_loss else 1.0
         with randomness.preserved(policy.device), policy.matmul_precision(), ExitStack() as undo:
             asked = undo.enter_context(self._rerun.isolated(model))
             try:
                 undo.enter_context(self._holding(moment))
-                self._passes(moment, policy, observer, split, scale, replayed, undo)
+                states = moment.ranks if split else moment.ranks[:1]
+                parts = parts or self._rerun.parts(moment.batch, len(states))
+                self._passes(states, parts, policy, observer, scale, replayed, undo)
             except Exception as error:
                 # The traceback holds the pass's tensors, and so the memory that has just run out.
                 replayed.error = MemoryError(str(error)) if exceptions.lacks_memory(error) else error
@@ -120,17 +130,15 @@ class Replayer:
 
     def _passes(
         self,
-        moment: Moment,
+        states: list[LocalState],
+        parts: list[Part],
         policy: Policy,
         observer: Observer,
-        split: bool,
         scale: float,
         replayed: Replayed,
         undo: ExitStack,
     ) -> None:
         model, modules = self.model, dict(self.model.named_modules())
-        states = moment.ranks if split else moment.ranks[:1]
-        parts = self._rerun.parts(moment.batch, len(states))
         count = len(parts) // len(states)
         for rank, state in enumerate(states):
             for name, key in (

@@ -42,6 +42,7 @@ def train(job: Job, request: TrainRequest, measured: Measurements, report: Repor
         noting_files_read(read) if is_the_users else nullcontext(),
         started(job, measured, folder, report) as trial,
     ):
+        trial.trainer.seeks_leaks = request.seeks_leaks
         trial.run()
         if folder and job.spec.train.save_weights and measured.status == Status.FINISHED:
             export_weights(trial.trainer, folder)

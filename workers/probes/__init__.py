@@ -12,6 +12,11 @@ from .audit.unsynced import Unsynced
 from .buffers import Movements, StuckBuffers
 from .gradients import Gradients
 from .lag import Lag
+from .leaks.future import Future
+from .leaks.objective import Objective
+from .leaks.packing import Packing
+from .leaks.padding import Paddings
+from .leaks.rows import Rows
 from .peak import Meter
 from .quantised import Products
 from .ranges import Ranges
@@ -46,6 +51,11 @@ PROBES: list[type[Probe]] = [
     SharedBuffers,
     *AUDITS,
     ScriptLosses,
+    Future,
+    Paddings,
+    Packing,
+    Rows,
+    Objective,
     Updates,
     LongRun,
     Movements,

@@ -13,7 +13,7 @@ from ..schema.vocabulary import Phase
 from .batch_rows import RowReader, rows
 from .conduct import Conduct, Recorded
 from .ranks import Asked, Ranks, alone
-from .tensors import local, tensors_in
+from .tensors import local, map_tensors, named_tensors, tensors_in
 
 
 class Spread:
@@ -90,6 +90,11 @@ def _in_one_piece(batch: Any, step: int) -> list[Piece]:
     return [Piece(f"batch {step:,}", batch, list(tensors_in(batch)), rows(batch), with_rows)]
 
 
+def _with_tensors(part: Any, changes: dict[str, Tensor]) -> Any:
+    changed = iter([changes.get(name, tensor) for name, tensor in named_tensors(part)])
+    return map_tensors(lambda _: next(changed), part)
+
+
 @dataclass(frozen=True)
 class Rerun:
     """How to run a step again, on another model."""
@@ -99,6 +104,9 @@ class Rerun:
     # A step's batch, divided for so many ranks: rank 0's micro-batches first, and equally many for each.
     parts: Callable[[Any, int], list[Part]] = lambda batch, ranks: [Part(batch)]
     pieces: Callable[[Any, int], list[Piece]] = _in_one_piece  # of that step's batch
+    # A part's tensors by name, and the part with some of them replaced.
+    tensors: Callable[[Any], dict[str, Tensor]] = lambda part: dict(named_tensors(part))
+    with_tensors: Callable[[Any, dict[str, Tensor]], Any] = _with_tensors
     isolated: Callable[[nn.Module], AbstractContextManager[Asked]] = lambda model: alone()
     # The same batch, with a sum of the model's outputs in place of a loss that cannot be replayed.
     without_loss: Callable[[Any], Any] | None = None
@@ -124,6 +132,9 @@ class Subject:
     is_live: bool = False  # a user's own run: nothing of it may change, and each rank has only its own batch
     conduct: Conduct | None = None  # of such a run's loop
     recorded: Recorded | None = None  # for a trial of a script
+    seeks_leaks: bool = True  # which one trial does for all seeds
+    promises: dict[str, str | bool] = field(default_factory=dict)  # by a recipe: a tensor, or False for none
+    accepted: dict[str, str] = field(default_factory=dict)  # kinds of finding that it means, and why
     activation_bytes: int = 0  # that a forward pass keeps, where that is known
 
     def why_not_replayed(self, batch: Any, healthy: bool) -> str:

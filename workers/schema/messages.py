@@ -14,6 +14,7 @@ class TrainRequest:
     """Train the trial. The reply is its Measurements."""
 
     folder: str | None = None  # for checkpoints and final weights
+    seeks_leaks: bool = True  # which one seed of a set-up does for all
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ NO_TURN = "The run ended before its turn came."
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    kind: Kind | Mistake  # the second for a leak that only this set-up has
     module: str = ""
     op: str = ""
     phase: Phase = Phase.FORWARD

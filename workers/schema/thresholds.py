@@ -124,6 +124,13 @@ REPEATED_ROWS, BY_CHANCE = 0.1, 0.02  # shares: of rows from two workers; of tho
 RECOMPUTED_ERROR = 0.02  # beyond kernels that add in another order each time
 LARGE_PART = 0.25  # of a model's weights, which may be left out of the optimizer on purpose
 
+# Leaks, as shares of the spread of an output. Rounding gave 3e-7 at most, and the weakest real leak 5e-3.
+LEAK, LEAK_WHEN_RESIZED = 1e-4, 1e-3  # tensors of another shape are summed in another order
+LEAK_IN_A_TRACE = 3e-5  # of one value
+PADDED_LOSS = 0.05  # of the loss; less may be a router's penalty
+SHIFTED_SHARE, COPIED_SHARE = 0.6, 0.98  # of the targets that must equal an input; denoising copies fewer
+AWAKE_SIZE = 0.05  # that a weight of zeros is given
+
 # A script's own losses beside its fp32 trial's.
 SCRIPT_GAP, SCRIPT_GAP_16 = 1e-3, 0.1  # shares of the loss; the second where the script runs in 16 bits
 SCRIPT_EARLY_STEPS, SUDDEN_GAP = 12, 30  # after the first, a gap must be so many times any before it

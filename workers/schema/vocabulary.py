@@ -47,6 +47,9 @@ class Mistake(StrEnum):
     OBJECTIVE = auto()
 
 
+SEEN_BY_REPLAY = (Mistake.FUTURE, Mistake.PADDING, Mistake.PACKING, Mistake.ROWS, Mistake.OBJECTIVE)
+
+
 class Severity(StrEnum):
     FAULT = auto()  # no author would mean it
     NOTE = auto()  # some do

@@ -210,6 +210,8 @@ def assemble(
         recomputation=check,
         blocks=[model.get_submodule(name) for name in layout.blocks],
         recorded=recipe.script.recorded if recipe.script else None,
+        promises=recipe.promises(),
+        accepted=recipe.accepted(),
         recipe=recipe,
         policy=policy,
         schedule=Schedule(recipe, spec.train, rebound),

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..diagnosis import exceptions, room
+from ..diagnosis.leaks.study import Study
 from ..diagnosis.moment import Moment, StateKeeper
 from ..diagnosis.replay import Replayed, Replayer
 from ..runtime.paging import Pager
@@ -28,6 +29,7 @@ class Replays:
         self.states, self.replayer = StateKeeper(subject), Replayer(subject)
         self.moment: Moment | None = None
         self.unwrapped: Replayed | None = None  # that moment in the run's own precision, if a probe has it
+        self.study: Study | None = None  # of its leaks, which several probes share
         self._held = False
         self._began = self._next_paged = 0.0
 
@@ -78,7 +80,7 @@ class Replays:
             return Unseen(f"The replay met {exceptions.summary(error)}")
 
     def release(self) -> None:
-        held, self._held, self.moment, self.unwrapped = self._held, False, None, None
+        held, self._held, self.moment, self.unwrapped, self.study = self._held, False, None, None, None
         if held and self._subject.is_live:
             if self.replayer.pager.budget:
                 self._next_paged = self._began + (time.monotonic() - self._began) / _PAGED_SHARE

@@ -222,6 +222,9 @@ class Watch(StepHooks):
             if not optional or self.measured.check(probe.check).reason == NO_TURN:
                 self.measured.mark(Check(probe.check, State.SKIPPED, str(reason)))
             return
+        if not probe.applies():  # which only its look could tell
+            self.measured.checks = [check for check in self.measured.checks if check.name != probe.check]
+            return
         self.measured.mark(Check(probe.check, State.PASSED))
         for each in found:
             if isinstance(each, str):

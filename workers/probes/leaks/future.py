@@ -1,0 +1,136 @@
+"""Whether a prediction sees the target that it is scored on, or later ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ...diagnosis.leaks.cuts import Cuts, Tried, cuts_of
+from ...diagnosis.leaks.differences import altered, largest, moved
+from ...diagnosis.leaks.passes import Seen
+from ...diagnosis.leaks.sequences import content, shift_between
+from ...diagnosis.leaks.study import Experiment, Leak, Study, Unclear
+from ...schema import thresholds
+from ...schema.records import Fault, Finding, Reach
+from ...schema.vocabulary import Mistake
+from . import LeakProbe, Verdicts, around, reach_of, share
+
+_SO = "So the loss looks better than the model is, and it will fail when it generates."
+_MASK = "Hide each position's later ones here: check the mask's diagonal, and that this op is given it."
+_UNKNOWN_LOSS = (
+    "Its loss is not one of torch's, so its targets are not known. If the model is causal, a recipe can say "
+    'so: `def promises(): return {"future": "input_ids"}`.'
+)
+
+
+class Future(LeakProbe):
+    check = Mistake.FUTURE
+
+    def examine(self, study: Study) -> Verdicts:
+        tried, picked = study.once(cuts_of), []
+        for each in tried:
+            if found := self._shifted(each) if each.cuts.by > 0 else self._unshifted(each):
+                return [found]
+        if not tried and (leak := study.leak_in(picked := list(_picked_targets(study)))):
+            message = (
+                f"Changing a target in the input changes its own prediction by {share(leak.size)}. {_SO}"
+            )
+            return [self.verdict_on(leak, message, "Hide each target from its own prediction.", lambda: None)]
+        has_ids = any(not each.is_floating_point() for each in content(study).values())
+        by_position = any(outputs[0].dim() == 3 for outputs in study.first.outputs) or not study.first.outputs
+        if not tried and has_ids and by_position and not study.first.scored:
+            raise Unclear(_UNKNOWN_LOSS)
+        return [] if tried or picked else None
+
+    def _shifted(self, tried: Tried) -> Finding | Fault | None:
+        cuts = tried.cuts
+        if (leak := cuts.study.leak_in(tried.experiments.values())) is None:
+            return None
+        at = next(at for at, each in tried.experiments.items() if each is leak.experiment)
+        message = (
+            f"Changing the input from position {at + cuts.by} on changes the predictions before it by up to "
+            f"{share(leak.size)}, though that is what they are scored on. {_SO}"
+        )
+        # An autoencoder's encoder reads the targets as they are, beside its decoder.
+        is_encoded = {0, 1} <= set(_embedded_shifts(cuts, cuts.study.first))
+        return self.verdict_on(leak, message, _MASK, partial(_drawn, cuts, leak, at), not is_encoded)
+
+    def _unshifted(self, tried: Tried) -> Finding | Fault | None:
+        """The model may shift them itself, hide each from its own prediction, or be an autoencoder."""
+        cuts, study, track = tried.cuts, tried.cuts.study, tried.cuts.track
+        at, cut = next(iter(tried.experiments.items()))
+        then, now = study.pair(cut, study.policy)
+        pairs = zip(then.embedded, now.embedded, _embedded_shifts(cuts, then), strict=False)
+        read_as = {by for one, other, by in pairs if not torch.equal(one, other)}
+        if 1 in read_as:
+            return self._shifted(tried)
+        if 1 in _embedded_shifts(cuts, then):  # the decoder has an input of its own, as in a copy task
+            return None
+        if (leak := study.leak_in([cuts.experiment(at, only_its_own=True)])) is None:
+            return None
+        is_causal = largest(cuts.effects(then, now)[: at + cuts.by]) <= thresholds.LEAK
+        ordinary = ~torch.isin(study.tensors[cuts.shifts[0].name], torch.tensor(list(study.first.pad_ids)))
+        is_picked = track.counted.sum() < ordinary.sum() / 2
+        which = "its own input" if cuts.by == 0 else "the input before it"
+        message = (
+            f"Each position's target is {which}, which changes its prediction by {share(leak.size)}. The "
+            "loss falls to zero, and the model learns only to copy."
+        )
+        cure = "Shift the targets by one position, or hide them in the input."
+        found = self.verdict_on(
+            replace(leak, crossing=None),
+            message,
+            cure,
+            partial(_drawn, cuts, leak, at),
+            bool(is_causal or is_picked),
+        )
+        return replace(found, module=track.site.module, op=track.site.op, source=track.site.source)
+
+
+def _embedded_shifts(cuts: Cuts, seen: Seen) -> Iterator[int | None]:
+    track = cuts.track
+    for ids in seen.embedded:
+        fits = track.targets is not None and ids.dim() == 2 and track.layout.fits(ids)
+        yield shift_between(track.layout.by_rows(ids), track.targets, track.counted) if fits else None  # type: ignore[arg-type]
+
+
+def _picked_targets(study: Study) -> Iterator[Experiment]:
+    """Targets that the batch picks from an input by their places, as in a permutation model."""
+    for number, scored in enumerate(study.first.scored):
+        for name, ids in content(study).items():
+            rows = ids.reshape(-1, ids.shape[-1])
+            if (
+                ids.is_floating_point()
+                or scored.targets.is_floating_point()
+                or scored.targets.numel() % len(rows)
+            ):
+                continue
+            targets = scored.targets.reshape(len(rows), -1)
+            for picker in study.tensors.values():
+                is_one_hot = (
+                    picker.numel() == targets.numel() * rows.shape[1] and picker.shape[-1] == rows.shape[1]
+                )
+                places = picker.float().argmax(-1) if is_one_hot else picker
+                if places.numel() != targets.numel() or places.is_floating_point():
+                    continue
+                places = places.reshape(targets.shape).long()
+                if 0 <= places.min() < places.max() < rows.shape[1] and torch.equal(
+                    rows.gather(1, places), targets
+                ):
+                    where = torch.zeros_like(rows, dtype=torch.bool).scatter(1, places[:, -1:], True)
+                    where[1:] = False  # a later segment may remember an earlier one
+                    changes = {name: altered(ids, where.view(ids.shape), study.first.pad_ids)}
+                    effect = partial(_effect_on_one, number=number, item=targets.shape[1] - 1)
+                    yield Experiment(changes, effect, lambda then, now: None)
+
+
+def _effect_on_one(then: Seen, now: Seen, number: int, item: int) -> float:
+    return float(moved(then.scored[number].predictions, now.scored[number].predictions).flatten()[item])
+
+
+def _drawn(cuts: Cuts, leak: Leak, at: int) -> Reach:
+    study, places = cuts.study, around(at, cuts.track.counted.shape[1])
+    changed = (study.see(cuts.changes(given - cuts.by, given - cuts.by), leak.policy) for given in places)
+    effects = (cuts.effects(study.unchanged(leak.policy), now)[list(places)] for now in changed)
+    return reach_of("position", places, effects, lambda output, given: given >= output + cuts.by)
