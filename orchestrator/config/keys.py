@@ -43,6 +43,8 @@ _WHOLE_SWEEP = (
     "wandb",
 )
 _BYTES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# The sizes by which A100, H100, H200 and B200 cards go, each with the MiB that the least such card has.
+_CARDS = {"40GB": 40960, "80GB": 81559, "141GB": 143771, "180GB": 183359}
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -168,6 +170,8 @@ def _checkpoint(value: Any) -> int | str:
 
 
 def byte_count(value: Any) -> int:
+    if mebibytes := _CARDS.get(str(value).replace(" ", "").upper()):
+        return mebibytes * 2**20
     found = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*([kmgt]i?|)(b?)", str(value).strip().lower())
     try:
         count = int(float(found[1]) * _BYTES[found[2]]) if found else 0

@@ -1,5 +1,6 @@
 """What a user should know of a pretrained model before its trials start."""
 
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -22,6 +23,8 @@ def about_weights(
     notes = []
     if pretrained.is_random:
         notes.append("Weights: all random (model.weights=random), so trained weights may behave otherwise")
+    elif not pretrained.has_weights() and not Path(pretrained.name).is_dir():
+        notes.append("Weights: not downloaded, as `plan` takes their sizes from the config")
     elif not pretrained.has_weights():
         notes.append("Weights: none in the folder. That serves `plan`; to train, set model.weights=random")
     elif new := [n for n in pretrained.lacking(model_class, model_config) if not n.startswith(unused)]:

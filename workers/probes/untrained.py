@@ -87,14 +87,13 @@ class Untrained(Probe):
         names = [
             n for n in self._on_all_ranks(still) if n not in self._suspects and self._trainable[n] not in held
         ]
-        masters = held - set(subject.parallel.parameters.values())
+        others = _held_by(subject.optimizers) - set(subject.parallel.parameters.values())
         shapes = {
-            w.shape for w in masters if w.grad is not None or any(w in o.state for o in subject.optimizers)
+            w.shape for w in others if w.grad is not None or any(w in o.state for o in subject.optimizers)
         }
         names = [name for name in names if self._trainable[name].shape not in shapes]
         found = None
         if names and subject.updates >= 2:
-            others = _held_by(subject.optimizers) - set(subject.parallel.parameters.values())
             orphans = sum(weight.grad is None for weight in others) if subject.is_live else 0
             why = ""
             if orphans:
@@ -145,6 +144,7 @@ class Untrained(Probe):
         used = [name for name in names if name in reads.seen and replayed.sound]
         missing = [name for name in used if name not in replayed.gradients and not self._has_moved(name)]
         zero = [name for name in used if name in replayed.gradients and not reads.was_passed_over(name)]
+        zero = [name for name in zero if not self._cancels(name)]
         if zero:
             # Zeros that fp32 lacks are an underflow. Those that end once other weights move are a slow start.
             later = replayer.run(_shaken(moment, names, replayer.model), replayer.fp32).gradients
@@ -170,6 +170,13 @@ class Untrained(Probe):
             Phase.BACKWARD,
             moment.step,
         )
+
+    def _cancels(self, name: str) -> bool:
+        """As a bias does in a loss over pairs: the gradient does reach its layer."""
+        module = name.rpartition(".")[0]
+        beside = (other for other in self._trainable if other.rpartition(".")[0] == module)
+        is_a_leaf = not self.subject.modules[module]._modules
+        return is_a_leaf and self._trainable[name].dim() == 1 and any(n not in self._suspects for n in beside)
 
     def _sample(self, name: str) -> Tensor:
         return sample(local(self._trainable[name].detach()).real, 1024)

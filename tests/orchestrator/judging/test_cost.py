@@ -48,7 +48,7 @@ def test_a_step_takes_the_longest_of_launching_computing_and_communicating():
 
 def test_a_gpu_implies_its_memory_and_a_file_may_describe_one(tmp_path):
     h100 = load_check("clip", ["gpu=H100"])
-    assert (h100.memory, load_check("clip", ["gpu=h100", "memory=20GB"]).memory) == (80e9, 20e9)
+    assert (h100.memory, load_check("clip", ["gpu=h100", "memory=20GB"]).memory) == (81559 * 2**20, 20e9)
     (tmp_path / "mine.yaml").write_text("memory: 16GB\ntflops: {fp32: 8, fp16: 65}\nbandwidth: 300\n")
     mine = load_check("clip", [f"gpu={tmp_path}/mine.yaml"]).gpu
     assert (mine.memory, mine.tflops) == (16e9, {"fp32": 8, "fp16": 65})

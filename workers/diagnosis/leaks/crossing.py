@@ -103,7 +103,7 @@ class Traced(Pass):
             if (index := waiting.pop()) not in reached and calls[index].spoiled is not False:
                 reached.add(index)
                 waiting += calls[index].parents
-        spoiled = [index for index in reached if calls[index].spoiled]
+        spoiled = [index for index in reached if calls[index].spoiled and calls[index].site.op != "pad"]
         # Tables of positions change with the length, and rightly so.
         first = min((index for index in spoiled if calls[index].from_weights), default=None)
         first = min(spoiled, default=None) if first is None else first

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,7 +109,24 @@ def tracks_of(study: Study, layout: Layout) -> list[Track]:
                     layout, partial(predictions, index=index, ids=ids), counted, targets, scored.site, index
                 )
             )
-    return tracks or outputs_of(study, layout)
+    outputs = [] if tracks else outputs_of(study, layout)
+    return tracks or [_with_its_targets(study, track) for track in outputs]
+
+
+def _with_its_targets(study: Study, track: Track) -> Track:
+    """Where the loss is given only some of the output's vectors, in their order."""
+    vectors = track.layout.by_rows(track.read(study.first)).flatten(0, 1)[:, :4].tolist()
+    for number, scored in enumerate(study.first.scored):
+        if scored.predictions.dim() == 2 and scored.targets.dim() == 1:
+            waiting, targets = enumerate(vectors), torch.full((len(vectors),), -1)
+            places = [
+                next((i for i, v in waiting if v == own), -1) for own in scored.predictions[:, :4].tolist()
+            ]
+            if places and min(places) >= 0:
+                targets[places] = scored.targets.long()
+                folded: Any = track.layout.folded(targets)
+                return Track(track.layout, track.read, folded >= 0, folded, scored.site, number)
+    return track
 
 
 def outputs_of(study: Study, layout: Layout) -> list[Track]:
@@ -152,7 +170,11 @@ def _aligned(study: Study, track: Track, inputs: Tensor) -> Iterator[tuple[Track
         return
     # The loss is not one of torch's, so its targets are sought in the batch.
     for each in study.tensors.values():
-        if each.dim() == 2 and (targets := track.layout.by_rows(each)).shape == inputs.shape:
+        if (
+            each.dim() == 2
+            and each.dtype != torch.bool
+            and (targets := track.layout.by_rows(each)).shape == inputs.shape
+        ):
             counted = ~torch.isin(targets, torch.tensor(list(study.first.pad_ids))) & (targets >= 0)
             if not each.is_floating_point() and shift_between(inputs, targets, counted) == 1:
                 yield Track(track.layout, track.read, counted, targets), 1

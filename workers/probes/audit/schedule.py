@@ -137,8 +137,7 @@ class RateSchedule(Audit):
         if course.first_count > 1 or not (is_slow or passes >= 1.5 * updates):
             return None
         ahead = _rates_ahead(scheduler, min(_MOST_AHEAD, round(2 * max(updates, passes))))
-        top = ahead.index(max(ahead))
-        end = min(range(top, len(ahead)), key=ahead.__getitem__)
+        top, end = _first_peak_and_trough(ahead)
         is_smooth, length = len(set(ahead[: end + 1])) > end / 2, count + end
         fits = [unit for unit in (updates, passes) if abs(length - unit) <= 0.1 * unit + 2]
         if is_smooth and fits and count <= 0.6 * length:
@@ -160,6 +159,14 @@ def _rate(optimizer: Any) -> float:
 
 def _count(scheduler: Any) -> int:
     return int(getattr(scheduler, "last_epoch", 0))
+
+
+def _first_peak_and_trough(rates: list[float]) -> tuple[int, int]:
+    steps = list(enumerate(pairwise(rates)))
+    falls = next((index for index, (one, other) in steps if other < one), len(rates) - 1)
+    rises = next((index for index, (one, other) in steps[falls:] if other > one), len(rates) - 1)
+    top = rates.index(rates[falls])
+    return top, rates.index(rates[rises], top)
 
 
 def _rates_ahead(scheduler: Any, steps: int) -> list[float]:
