@@ -47,6 +47,12 @@ _recipe = WaveformRecipe(
 )
 
 
+def accepted() -> dict[str, str]:
+    return {
+        "padding": "transformers' Conformer has no setting that masks its convolution, and is kept as it is."
+    }
+
+
 def __getattr__(function: str) -> Any:
     """build(), batches() and the rest."""
     return getattr(_recipe, function)

@@ -77,7 +77,9 @@ class WaveformTask:
             self.model_config = fields.adjusted(self.config, stored)
         else:
             preset = fields.size_preset(self.config, self.architecture.sizes)
-            self.model_config = fields.configured(self.config, config_class, {**preset, **defaults})
+            # transformers' default, a group norm, takes its statistics over the padding too.
+            settings = {"feat_extract_norm": "layer", **preset, **defaults}
+            self.model_config = fields.configured(self.config, config_class, settings)
 
     def check(self) -> None:
         speech.check(self.corpus)

@@ -32,14 +32,14 @@ class Cuts:
         """To the inputs that are the targets of those positions."""
         changes, layout = {}, self.track.layout
         for shift in self.shifts:
-            tensor = layout.by_rows(self.study.tensors[shift.name])
+            given = self.study.tensors[shift.name]
+            tensor = layout.by_rows(given)
             places = torch.arange(tensor.shape[1]) - shift.by
             where = ((places >= first) & (places <= (len(places) if last is None else last))).expand(
                 layout.rows, -1
             )
-            changes[shift.name] = layout.by_rows(
-                altered(tensor, where, self.study.first.pad_ids)
-            ).contiguous()
+            other = layout.by_rows(altered(tensor, where, self.study.first.pad_ids))
+            changes[shift.name] = other.reshape(given.shape).contiguous()
         return changes
 
     def effects(self, then: Seen, now: Seen) -> Tensor:
@@ -57,7 +57,7 @@ class Cuts:
 
     def places(self) -> Iterator[int]:
         last = min(
-            self.study.tensors[shift.name].shape[not self.track.layout.time_first] - shift.by
+            self.track.layout.by_rows(self.study.tensors[shift.name]).shape[1] - shift.by
             for shift in self.shifts
         )
         counted = [

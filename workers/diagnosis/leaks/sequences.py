@@ -22,9 +22,12 @@ class Layout:
     rows: int
     length: int
     time_first: bool = False
+    has_streams: bool = False  # several for each row, as of codebooks, which count as rows of their own
 
     def by_rows(self, tensor: Tensor) -> Tensor:
-        """Rows first. It is its own inverse."""
+        """Rows first. Unless it has streams, that is its own inverse."""
+        if self.has_streams and tensor.dim() == 3 and not tensor.is_floating_point():
+            return tensor.flatten(0, 1)
         return tensor.transpose(0, 1) if self.time_first else tensor
 
     def fits(self, tensor: Tensor) -> bool:
@@ -155,7 +158,9 @@ def shifts_of(study: Study) -> list[Shift]:
     found = []
     for name, tensor in study.tensors.items():
         if tensor.dim() in (2, 3) and tensor.dtype != torch.bool and not counts_positions(tensor):
-            for layout in layouts_of(tensor):
+            streams = tensor.dim() == 3 and not tensor.is_floating_point()
+            merged = [Layout(tensor.shape[:2].numel(), tensor.shape[2], has_streams=True)] if streams else []
+            for layout in (*merged, *layouts_of(tensor)):
                 for track in tracks_of(study, layout):
                     found += [
                         Shift(each, name, by) for each, by in _aligned(study, track, layout.by_rows(tensor))

@@ -9,7 +9,7 @@ import torch
 from ...diagnosis.leaks.cuts import Cuts, Tried, cuts_of
 from ...diagnosis.leaks.differences import altered, largest, moved
 from ...diagnosis.leaks.passes import Seen
-from ...diagnosis.leaks.sequences import content, shift_between
+from ...diagnosis.leaks.sequences import content, counts_positions, shift_between
 from ...diagnosis.leaks.study import Experiment, Leak, Study, Unclear
 from ...schema import thresholds
 from ...schema.records import Fault, Finding, Reach
@@ -37,7 +37,7 @@ class Future(LeakProbe):
                 f"Changing a target in the input changes its own prediction by {share(leak.size)}. {_SO}"
             )
             return [self.verdict_on(leak, message, "Hide each target from its own prediction.", lambda: None)]
-        has_ids = any(not each.is_floating_point() for each in content(study).values())
+        has_ids = any(ids.dim() == 2 and not counts_positions(ids) for ids in study.first.embedded)
         by_position = any(outputs[0].dim() == 3 for outputs in study.first.outputs) or not study.first.outputs
         if not tried and has_ids and by_position and not study.first.scored:
             raise Unclear(_UNKNOWN_LOSS)

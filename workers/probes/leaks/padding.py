@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...diagnosis.leaks.differences import altered, differs, largest, leaves_its_places, moved
+from ...diagnosis.leaks.differences import altered, differs, largest, moved
 from ...diagnosis.leaks.paddings import Padding, paddings_of
 from ...diagnosis.leaks.passes import Seen
 from ...diagnosis.leaks.sequences import is_a_mask
@@ -148,6 +148,10 @@ class _Row:
         values = altered(tensors[name].transpose(axis, 1), where)
         return {name: values.transpose(axis, 1).contiguous()}
 
+    def _real_of(self, count: int) -> int:
+        """Of fewer outputs than inputs, the last real one may cover some padding."""
+        return max(0, self.length * count // self._layout.length - (count < self._layout.length))
+
     def refilled(self) -> Experiment:
         """For a model of a fixed length, and for 16 bits, where another length rounds otherwise."""
         layout, real = self._layout, self.padding.real
@@ -161,14 +165,22 @@ class _Row:
                 elif (folded := layout.folded(changes.flatten())) is not None and folded.shape[
                     1
                 ] <= layout.length:
-                    # Of fewer outputs than inputs, the last real one may cover some padding.
-                    count = self.length * folded.shape[1] // layout.length - (folded.shape[1] < layout.length)
                     own = folded[self._row].flip(0) if self.padding.on_the_left else folded[self._row]
-                    sizes.append(largest(own[: max(0, count)]))
+                    sizes.append(largest(own[: self._real_of(len(own))]))
             return max(sizes, default=0.0)
 
         where = ~real & (torch.arange(layout.rows) == self._row)[:, None]
-        spoils = partial(leaves_its_places, changed=~real[self._row], others=layout.rows)
+
+        def spoils(then: Tensor, now: Tensor) -> bool | None:
+            if then.shape != now.shape or then.dim() < 2:
+                return None
+            along = (differs(then, now).movedim(axis, 0).flatten(1).any(1) for axis in range(then.dim()))
+            return all(
+                (each.flip(0) if self.padding.on_the_left else each)[: self._real_of(len(each))].any()
+                for each in along
+                if len(each) != layout.rows and self._real_of(len(each))
+            )
+
         return Experiment(self._refill(self._study.tensors, where), effect, spoils)
 
     def is_scored_in_its_padding(self) -> bool:
