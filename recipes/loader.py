@@ -209,6 +209,14 @@ class Recipe:
         """The kinds of finding that a built-in recipe's model has by design, each with the reason."""
         return self._call("accepted") if catalog.is_ours(self.name) and self.defines("accepted") else {}
 
+    @property
+    def has_changed_its_defaults(self) -> bool:
+        return catalog.is_ours(self.name) and self.defines("settings_of")
+
+    def settings_of(self, weights: list[str]) -> dict[str, Any]:
+        """The `model.*` keys with which such a recipe builds a stored model again."""
+        return self._call("settings_of", weights)
+
     def saved_dtype(self) -> str | None:
         """The 16-bit dtype in which `from_pretrained` would load a built-in recipe's model, if it would."""
         is_known = catalog.is_ours(self.name) and self.defines("saved_dtype")

@@ -55,6 +55,12 @@ class WaveformRecipe:
     def saved_dtype(self, config: Config) -> str | None:
         return saved_dtype(config)
 
+    def settings_of(self, weights: list[str]) -> dict[str, str]:
+        """A checkpoint of release 0.1 has a group norm, and so no norm for the second convolution."""
+        second = [name for name in weights if "feature_extractor.conv_layers.1." in name]
+        has_group_norm = second and not any("layer_norm" in name for name in second)
+        return {"feat_extract_norm": "group"} if has_group_norm else {}
+
     def prepare(self, config: Config) -> None:
         self._task(config).check()
 

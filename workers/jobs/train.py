@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import torch
 
 from ...recipes import catalog
 from ..emulation import emulate_cuda
@@ -14,6 +17,7 @@ from ..precision.policy import Policy
 from ..probes import PROBES
 from ..runtime import randomness, ranks
 from ..runtime.batch_rows import rows
+from ..schema import checkpoint_files
 from ..schema.messages import Event, Job, Stepped, TrainRequest, Validated
 from ..schema.records import Measurements
 from ..schema.thresholds import comparison_window
@@ -59,8 +63,20 @@ def started(job: Job, measured: Measurements, folder: Path | None, report: Repor
         if group.device.type == "cpu":
             stack.enter_context(emulate_cuda(half_kernels=spec.precision != "fp32"))
         stack.enter_context(Policy.of(spec, group.device).matmul_precision())
-        trainer = assembly.set_up(spec, load_recipe(spec), group, measured)
-        yield TrialLoop(trainer, measured, folder, report)
+        recipe = load_recipe(spec)
+        if folder and spec.train.checkpoint_every and recipe.has_changed_its_defaults:
+            settings = recipe.settings_of(group.from_first(_stored_weights(folder) if group.first else []))
+            recipe = load_recipe(spec := replace(spec, model=settings | spec.model))
+        yield TrialLoop(assembly.set_up(spec, recipe, group, measured), measured, folder, report)
+
+
+def _stored_weights(folder: Path) -> list[str]:
+    for step in checkpoint_files.steps_in(folder, 0):
+        with suppress(Exception):  # resuming reports one that cannot be read
+            return list(
+                torch.load(checkpoint_files.path_of(folder, step, 0), "meta", weights_only=True)["parameters"]
+            )
+    return []
 
 
 class TrialLoop:

@@ -34,7 +34,7 @@ class Unsynced(Audit):
         self._first: Tensor | None = None
         self._began_apart: set[str] = set()
         self._apart: list[str] = []
-        self._since, self._furthest, self._share = 0, 0.0, 0.0
+        self._since, self._looked, self._distance, self._share = 0, 0, 0.0, 0.0
         self._is_averaged = self._shares_gradients = False
 
     def applies(self) -> bool:
@@ -62,13 +62,13 @@ class Unsynced(Audit):
         moved = (weights[0] - self._first).norm(dim=1)
         apart = distances > thresholds.DRIFT_SHARE * moved
         distance = float(distances[apart].norm())
-        self._is_averaged |= bool(self._apart) and distance < thresholds.AVERAGED_SHARE * self._furthest
+        # Between looks that are far apart, they may have drifted again since.
+        share = thresholds.AVERAGED_SHARE ** (3 if self.watch.step == self._looked + 1 else 1)
+        self._is_averaged |= bool(self._apart) and distance < share * self._distance
         self._since = self._since if self._apart else self.watch.step
         self._apart = [name for name, far in zip(self._weights, apart, strict=True) if far]
-        self._furthest, self._share = (
-            max(self._furthest, distance),
-            distance / float(weights[0, apart].norm() + 1e-30),
-        )
+        self._looked, self._distance = self.watch.step, distance
+        self._share = distance / float(weights[0, apart].norm() + 1e-30)
         self._shares_gradients = bool((gradients[:, apart] == gradients[0, apart]).all())
 
     def examine(self) -> Iterator[Finding]:
