@@ -12,25 +12,24 @@ from .audit.unsynced import Unsynced
 from .buffers import Movements, StuckBuffers
 from .gradients import Gradients
 from .lag import Lag
+from .leaks.future import Future
+from .leaks.objective import Objective
+from .leaks.packing import Packing
+from .leaks.padding import Paddings
+from .leaks.rows import Rows
 from .peak import Meter
 from .quantised import Products
 from .ranges import Ranges
 from .rehearsal import LongRun
+from .script_losses import ScriptLosses
 from .shared_buffers import SharedBuffers
 from .untrained import Untrained
 from .updates import Updates
 from .weights import Weights
 from .wrap import Wrap
 
-# In the order in which they look. The meter is last, so that it measures none of the others.
-PROBES: list[type[Probe]] = [
-    Weights,
-    Ranges,
-    Products,
-    Lag,
-    Gradients,
-    Wrap,
-    SharedBuffers,
+# Of what a loop does, whatever its precision. A script's are made as it is recorded.
+AUDITS: list[type[Probe]] = [
     Accumulation,
     StaleGradient,
     ScaledClip,
@@ -40,6 +39,23 @@ PROBES: list[type[Probe]] = [
     SameData,
     Recompute,
     Untrained,
+]
+# In the order in which they look. The meter is last, so that it measures none of the others.
+PROBES: list[type[Probe]] = [
+    Weights,
+    Ranges,
+    Products,
+    Lag,
+    Gradients,
+    Wrap,
+    SharedBuffers,
+    *AUDITS,
+    ScriptLosses,
+    Future,
+    Paddings,
+    Packing,
+    Rows,
+    Objective,
     Updates,
     LongRun,
     Movements,

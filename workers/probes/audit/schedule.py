@@ -10,9 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ...runtime.live_objects import instances_of
+from ...runtime.live_objects import scheduler_of
 from ...schema import thresholds
 from ...schema.records import Finding
 from ...schema.vocabulary import Mistake
@@ -55,7 +54,7 @@ class RateSchedule(Audit):
     def updating(self) -> AbstractContextManager[Any]:
         if (optimizer := self.conduct.optimizer) is not None:
             if optimizer not in self._courses:
-                scheduler = _scheduler_of(optimizer)
+                scheduler = scheduler_of(optimizer)
                 self._courses[optimizer] = _Course(scheduler, _count(scheduler), self.conduct.passes)
             course = self._courses[optimizer]
             if len(course.steps) >= _MOST_KEPT:
@@ -138,8 +137,7 @@ class RateSchedule(Audit):
         if course.first_count > 1 or not (is_slow or passes >= 1.5 * updates):
             return None
         ahead = _rates_ahead(scheduler, min(_MOST_AHEAD, round(2 * max(updates, passes))))
-        top = ahead.index(max(ahead))
-        end = min(range(top, len(ahead)), key=ahead.__getitem__)
+        top, end = _first_peak_and_trough(ahead)
         is_smooth, length = len(set(ahead[: end + 1])) > end / 2, count + end
         fits = [unit for unit in (updates, passes) if abs(length - unit) <= 0.1 * unit + 2]
         if is_smooth and fits and count <= 0.6 * length:
@@ -163,17 +161,12 @@ def _count(scheduler: Any) -> int:
     return int(getattr(scheduler, "last_epoch", 0))
 
 
-def _scheduler_of(optimizer: Optimizer) -> Any:
-    """The outermost, which may hold the optimizer inside a framework's wrapper."""
-    if not any("initial_lr" in group for group in optimizer.param_groups):
-        return None
-    built = [each for each in instances_of(LRScheduler) if "optimizer" in vars(each)]
-    own = [each for each in built if each.optimizer.param_groups[0] is optimizer.param_groups[0]]
-    inner = {id(member) for each in own for member in getattr(each, "_schedulers", ())}
-    counting = [
-        each for each in own if hasattr(each, "last_epoch") and not isinstance(each, ReduceLROnPlateau)
-    ]
-    return min(counting, key=lambda each: id(each) in inner, default=None)
+def _first_peak_and_trough(rates: list[float]) -> tuple[int, int]:
+    steps = list(enumerate(pairwise(rates)))
+    falls = next((index for index, (one, other) in steps if other < one), len(rates) - 1)
+    rises = next((index for index, (one, other) in steps[falls:] if other > one), len(rates) - 1)
+    top = rates.index(rates[falls])
+    return top, rates.index(rates[rises], top)
 
 
 def _rates_ahead(scheduler: Any, steps: int) -> list[float]:
