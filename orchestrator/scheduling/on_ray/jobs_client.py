@@ -8,6 +8,11 @@ from ... import temporary
 from .connection import import_ray
 
 _REDIRECTS = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # Ray's client prefers either to its argument
+_TALKATIVE = (
+    "ray.dashboard.modules.dashboard_sdk",
+    "ray._private.runtime_env.packaging",
+    "ray._private.authentication.http_token_authentication",
+)
 
 
 def client_at(
@@ -24,7 +29,7 @@ def client_at(
         def ray_version(self) -> str:
             return self._do_request("GET", "/api/version").json()["ray_version"]
 
-    for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+    for name in _TALKATIVE:
         logging.getLogger(name).setLevel(logging.ERROR)
     with temporary.environment(**dict.fromkeys(_REDIRECTS, url)):
         return Client(url, headers=headers)
