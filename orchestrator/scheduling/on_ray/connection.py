@@ -17,7 +17,7 @@ from ...errors import InputError, MachineryError
 from .. import bundle
 from ..forking import SECRETS
 from ..hardware import usable_cores
-from .patches import keeping_signal_handlers, shut_down, without_unused_services
+from .patches import keeping_signal_handlers, shut_down, with_a_lean_raylet, without_unused_services
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 _PRIVATE = _NO_REPORTS | {
@@ -26,6 +26,7 @@ _PRIVATE = _NO_REPORTS | {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, as Ray reads it once
     "RAY_memory_monitor_refresh_ms": "0",  # it cannot see the trials' memory; the kernel takes the right one
     "RAY_enable_worker_prestart": "1",  # or they start only once the driver has connected
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, its workers take this very Python
     "RAY_enable_metrics_collection": "false",
     "RAY_task_events_report_interval_ms": "0",
 }
@@ -98,9 +99,10 @@ def _started_ray(folder: Path, cards: list[str]) -> Iterator[None]:
             temporary.environment(**user_site, **visible, HOME=str(home)),
             chdir(home),
             without_unused_services(),
+            with_a_lean_raylet(),
             keeping_signal_handlers(),
         ):
-            for name in SECRETS:
+            for name in (*SECRETS, _JOB_CONFIG, "RAY_RUNTIME_ENV_HOOK"):  # it has no runtime environments
                 os.environ.pop(name, None)
             try:
                 ray.init(
