@@ -5,6 +5,7 @@ Each answer, found or clean, is set against the same question asked in plain PyT
 
 import argparse
 import contextlib
+import inspect
 import io
 import multiprocessing
 import signal
@@ -96,14 +97,14 @@ def plainly(model, batch):
     return kinds
 
 
-def answer(kind, packed):
+def answer(kind):
     signal.alarm(SECONDS)
     torch.manual_seed(0)
     batch = {"input_ids": torch.randint(4, WORDS - 4, (ROWS, LENGTH))}
-    if packed:
-        batch["position_ids"] = (torch.arange(LENGTH) % (LENGTH // 2)).repeat(ROWS, 1)
     try:
         model = tiny(kind)
+        if "position_ids" in inspect.signature(model.forward).parameters:  # two documents in each row
+            batch["position_ids"] = (torch.arange(LENGTH) % (LENGTH // 2)).repeat(ROWS, 1)
         expected = plainly(model, batch)
         model.train()(**batch, labels=batch["input_ids"]).loss.backward()
     except Exception:
@@ -122,10 +123,10 @@ def answer(kind, packed):
     return expected, found, skipped
 
 
-def in_a_process(kind, packed):
+def in_a_process(kind):
     context = multiprocessing.get_context("fork")
     reading, writing = context.Pipe(False)
-    process = context.Process(target=lambda: writing.send(answer(kind, packed)))
+    process = context.Process(target=lambda: writing.send(answer(kind)))
     process.start()
     process.join()
     return reading.recv() if reading.poll() else None
@@ -134,14 +135,13 @@ def in_a_process(kind, packed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--packed", action="store_true", help="two documents in each row")
     arguments, counts = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(50)
     torch.set_num_threads(1)
     tiny("llama"), orchestrator.watch, torch.optim.SGD([torch.zeros(1)])  # imported once, for every fork
     for kind in arguments.kinds:
-        if (result := in_a_process(kind, arguments.packed)) is None:
+        if (result := in_a_process(kind)) is None:
             counts["do not build tiny"] += 1
             continue
         expected, found, skipped = result

@@ -32,6 +32,7 @@ class Forecast:
     batch_size: int | None = None  # that the time is for
     rests_on_assumptions: bool = False  # so that its memory may not be what a trial measures
     reason: str = ""  # why a figure is missing
+    waits_for_launches: bool = False  # for most of that time, as the GPU does with a small model
 
 
 @dataclass(frozen=True)

@@ -194,6 +194,7 @@ class Watched:
     error: str = ""  # that it raised
     shared_loss: bool = False  # its optimizers follow one loss, and not one each as in a GAN
     last_applied: int | None = None  # the step
+    healed_at: int | None = None  # the step after which its cure was applied
     unseen: str = ""  # why some of its steps could not be followed
 
 

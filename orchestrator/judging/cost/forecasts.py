@@ -1,5 +1,6 @@
 """From a traced step to GPU-hours and a price."""
 
+from dataclasses import replace
 from typing import Any
 
 from ...definitions import Forecast, Gpu, Sweep, Trial
@@ -10,10 +11,13 @@ from . import step_time
 
 def forecast_of(spec: Spec, prediction: Prediction, gpu: Gpu | None) -> Forecast:
     seconds, reason = None, prediction.reason or (step_time.lacks(spec, gpu) if gpu else "")
+    waits = False
     if gpu and prediction.workload and not reason:
         seconds = step_time.step_seconds(prediction.workload, spec, gpu)
+        at_once = replace(step_time.efficiencies_of(gpu), launch_seconds=0.0)
+        waits = step_time.step_seconds(prediction.workload, spec, gpu, at_once) < seconds / 2
     peak = prediction.memory.peak_bytes if prediction.memory else None
-    return Forecast(peak, seconds, prediction.batch_size, bool(prediction.assumptions), reason)
+    return Forecast(peak, seconds, prediction.batch_size, bool(prediction.assumptions), reason, waits)
 
 
 def gpu_seconds_a_row(trial: Trial) -> float | None:
