@@ -1,6 +1,7 @@
 """Whether an update's micro-batches add up to the gradient of their whole batch."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -149,14 +150,17 @@ class Accumulation(Audit):
                 f"{type(optimizer).__name__} hides most of that, but the loss, clipping, eps and any weight "
                 "decay in the gradient all change with the number of micro-batches."
             )
+        cure = f"Divide each micro-batch's loss by {parts}, and only once."
+        if "transformers.trainer" in sys.modules and not divisions:
+            cure += (
+                " Trainer leaves that to the model, unless you set trainer.model_accepts_loss_kwargs=False."
+            )
         is_plain = all(_is_whole(max(f, 1 / f)) for f in main[0].factors if f) and _close(self._edited, 1)
         is_certain = parts > 2 if divisions else factor > 1 and is_plain
         return self.finding(
             f"The gradient is {factor:.{1 if factor > 1 else 2}f} times the whole batch's: the mean losses "
             f"of {parts} micro-batches are {how}. {effect}",
-            f"Divide each micro-batch's loss by {parts}, and only once. A framework may do that itself, "
-            "unless it takes the model to do so: in transformers, set `trainer.model_accepts_loss_kwargs = "
-            "False`.",
+            cure,
             line,
             is_certain,
         )
