@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -24,7 +24,7 @@ from ..schema import thresholds
 from ..schema.records import Finding
 from ..schema.vocabulary import Mistake, Phase, Severity
 from ..tap.ops import seeing_calls
-from ..watch.probe import Found, Probe
+from ..watch.probe import Found, Probe, Unseen
 from ..watch.schedules import Pace
 from ..watch.watch import Watch
 from .audit import module_of, some_of
@@ -43,6 +43,7 @@ class Untrained(Probe):
         self._trainable = {name: w for name, w in self.subject.parallel.parameters.items() if w.requires_grad}
         self._suspects = list(self._trainable)  # that have had no gradient but zeros
         self._start: dict[str, Tensor] | None = None  # samples of the weights that are in doubt
+        self._has_replayed = False
         self._first_step, self._cut_off = watch.step, set[str]()
 
     def applies(self) -> bool:
@@ -61,7 +62,9 @@ class Untrained(Probe):
         if is_early or watch.last:
             yield from self._left_out()
         if watch.last or (is_live and watch.step >= _LONG_ENOUGH and watch.is_due(Pace.REPLAYS)):
-            yield from self._without_a_gradient()
+            with suppress(Unseen) if self._has_replayed else nullcontext():  # an earlier answer stands
+                yield from self._without_a_gradient()
+                self._has_replayed = True
 
     def _clear_those_with_a_gradient(self) -> None:
         """Waits for the device only while some weight has had nothing but zeros."""

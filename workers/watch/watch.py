@@ -143,7 +143,7 @@ class Watch(StepHooks):
             self.before_step(self.history.step, self.sound_batch, last=True)
             for probe in [probe for probe in self._due if probe.looks_back]:
                 if not (self.diagnosis and self.diagnosis.ends_the_run):
-                    self._have_look(probe, optional=True)
+                    self._have_look(probe, optional=probe.pace is not Pace.EVERY_STEP)
 
     def on_error(self, error: Exception, step: int, batch: Any) -> bool:
         """Whether the error is a finding about the set-up. Needs no other rank, as they may be waiting."""

@@ -26,7 +26,7 @@ BY_VALUE = (
     "kl_div",
 )
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm")
-_MOST_COLUMNS, _MOST_OUTPUTS, _MOST_SCORED = 1024, 16, 16
+_MOST_COLUMNS, _MOST_OUTPUTS, _MOST_SCORED = 512, 16, 16
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Scored:
 
 @dataclass
 class Seen:
-    outputs: list[list[Tensor]] = field(default_factory=list)  # of each outermost module that is called
+    outputs: list[list[Tensor]] = field(default_factory=list)  # the first and last of each outermost module
     scored: list[Scored] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)  # the ids that were looked up
     pad_ids: set[int] = field(default_factory=set)  # that an embedding or a loss is told to pass over
@@ -80,7 +80,8 @@ class Pass(Observer):
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
         self._modules.pop()
         if not self._modules and len(self.seen.outputs) < _MOST_OUTPUTS:
-            outputs = [each for each in floats_in(result) if each.numel() > 1][:_MOST_OUTPUTS]
+            outputs = [each for each in floats_in(result) if each.numel() > 1]
+            outputs = [*outputs[:1], *[each for each in outputs[1:] if each.dim() == 3][-1:]]
             self.note_results(outputs[:1])
             self.seen.outputs += [list(map(_kept, outputs))] if outputs else []
 

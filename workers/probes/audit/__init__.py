@@ -1,7 +1,9 @@
 """The probes that ask whether a user's loop makes the update that she meant."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ...runtime.conduct import Conduct
 from ...schema.records import Finding
@@ -50,6 +52,16 @@ class Audit(Probe):
         severity = Severity.FAULT if is_a_fault else Severity.NOTE
         found = Finding(Mistake(self.check), message, cure, severity, source=source, phase=self.phase)
         return replace(found, step=self.watch.step, **place)  # type: ignore[arg-type]
+
+
+def suppress_errors(hook: Callable[..., None]) -> Callable[..., None]:
+    """For a hook that runs inside the user's own pass."""
+
+    def quiet(*args: Any) -> None:
+        with suppress(Exception):
+            hook(*args)
+
+    return quiet
 
 
 def module_of(weights: Iterable[str]) -> str:

@@ -43,7 +43,8 @@ class Accumulation(Audit):
         self._step = self._looks = 0
         self._left: dict[Tensor, Tensor] = {}  # the witnesses' norms, as the last backward pass left them
         self._edited = 1.0  # by which the loop has multiplied them since, apart from unscaling and clipping
-        self._lost_before = 0
+        self._lost_before = self._count = 0
+        self._accumulates = True  # as far as is known
 
     def is_due(self) -> bool:
         return super().is_due() and self._looks < _LOOKS
@@ -51,7 +52,11 @@ class Accumulation(Audit):
     @contextmanager
     def backward(self, done: Backward) -> Iterator[None]:
         if self._step != self.watch.step:  # the last was not looked at, as when it is skipped
-            self._step, self._passes, self._left = self.watch.step, [], {}
+            self._step, self._passes, self._left, self._count = self.watch.step, [], {}, 0
+        self._count += 1
+        if not self._accumulates:
+            yield
+            return
         afresh = bool(self._left) and not any(w.grad is not None and size_of(w.grad) for w in self._left)
         loss = LossTerms(done.losses, done.loss_scale)
         with loss.listening():
@@ -75,6 +80,8 @@ class Accumulation(Audit):
 
     def examine(self) -> Iterator[Finding]:
         passes, self._passes, self._left = self._passes, [], {}
+        if self._count:
+            self._accumulates, self._count = self._count > 1 or self.watch.step < _LOOKS, 0
         self._looks += self.subject.ranks.any(len(passes) > 1)
         alike: dict[Hashable, list[_MicroBatch]] = defaultdict(list)
         for each in passes:

@@ -11,11 +11,13 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from ...runtime.tensors import local
+from . import suppress_errors
 
 _LINEAR = (
     "Add",
@@ -92,14 +94,18 @@ class LossTerms:
                 self._paths.append(path)
         self._waiting = []
 
+    @suppress_errors
     def _note_gradient(self, edge: Edge, gradients: Any) -> None:
         if (gradient := gradients[edge[1]]) is not None and gradient.numel():
             self._gradients[edge] = local(gradient.detach()).flatten()[0].clone()
 
+    @suppress_errors
     def _note_scored(self, node: Any, given: Any, _: Any) -> None:
         if (gradient := next((each for each in given if each is not None), None)) is not None:
             values = local(gradient.detach())
-            count = values.count_nonzero() if node.name().startswith("NllLoss") else values.numel()
+            count: Any = values.numel()
+            if node.name().startswith("NllLoss"):  # `count_nonzero` would copy what may be gigabytes
+                count = (values.sum(dtype=torch.float32) / (values.amin() + values.amax())).nan_to_num()
             self._scored[node] = count, len(values) if values.dim() else 1
 
     def _term(self, path: list[Edge]) -> Term:

@@ -21,7 +21,7 @@ from ...schema.records import Finding
 from ...schema.vocabulary import Mistake, Phase
 from ...tap.patches import Patches
 from ...watch.watch import Watch
-from . import Audit
+from . import Audit, suppress_errors
 
 _LOOKS = 2  # backward passes
 _VALUES, _MOST_CALLS = 256, 64  # kept of each tensor, and of each module
@@ -78,12 +78,14 @@ class Recompute(Audit):
                     hooks.enter_context(after)
             return hooks.pop_all()
 
+    @suppress_errors
     def _keep(self, name: str, is_output: bool, values: Any) -> None:
         if not is_output and name not in self._lines:
             self._lines[name] = model_line(_checkpoint_around())
         if len(kept := self._first[name, is_output]) <= _MOST_CALLS:
             kept += _samples(values)
 
+    @suppress_errors
     def _compare(self, name: str, is_output: bool, values: Any) -> None:
         self._again.add(name)
         first = self._first.get((name, is_output))

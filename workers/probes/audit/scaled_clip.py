@@ -28,9 +28,11 @@ class ScaledClip(Audit):
     def _clippings(self) -> tuple[list[Clipping], list[Clipping]]:
         """Those of this update's gradients, and those that were meant for them and came at another time."""
         conduct = self.conduct
-        own = set(conduct.parameters) if conduct.clippings else set()
+        own = set(map(id, conduct.parameters)) if conduct.clippings else set()
         meant = [
-            each for each in conduct.clippings if not each.parameters or own.intersection(each.parameters)
+            each
+            for each in conduct.clippings
+            if not each.parameters or not own.isdisjoint(map(id, each.parameters))
         ]
         working = [each for each in meant if each.gradients and each.after_passes == conduct.passes]
         # A huge limit only serves to read the norm.

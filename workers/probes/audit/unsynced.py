@@ -41,7 +41,8 @@ class Unsynced(Audit):
         return super().applies() and self.subject.spec.world_size > 1 and bool(self._weights)
 
     def is_due(self) -> bool:
-        return self.watch.is_due(self.pace) and not self._is_averaged
+        may_rest = not self._apart and self.watch.step > _SOON and self.watch.step % _SOON > 0
+        return self.watch.is_due(self.pace) and not (self._is_averaged or may_rest)
 
     def updating(self) -> AbstractContextManager[Any]:
         """Before the update, as a loop may average its weights just after one."""

@@ -14,6 +14,8 @@ from ...schema.records import Reach
 from ...schema.vocabulary import Mistake
 from . import DRAWN, LeakProbe, Verdicts, reach_of, share
 
+_VIEWS = 4  # columns that stand for one row, in a loss over pairs
+
 
 class Rows(LeakProbe):
     check = Mistake.ROWS
@@ -86,12 +88,10 @@ class _Rows:
 
     def _is_of_pairs(self, then: Tensor, now: Tensor) -> bool:
         """Each row's score against each other, as a contrastive loss has them."""
-        is_square = then.dim() > 1 and sum(size >= self.count - 1 for size in then.shape) > 1
-        return (
-            is_square
-            and float(differs(then, now).float().mean()) <= 2 / self.count
-            and any(then.shape[-1] + left_out in (self.count, then.shape[0]) for left_out in (0, 1))
-        )
+        different = differs(then, now).reshape(-1, then.shape[-1])
+        is_its_own = different.float().mean(1) > 0.5
+        columns = int(different[~is_its_own].any(0).sum())
+        return is_its_own.sum() * self.count <= len(different) and columns <= min(_VIEWS, then.shape[-1] / 2)
 
     def _by_row(self, then: Tensor, now: Tensor) -> Tensor:
         changes = moved(*(each if each.dim() > 1 else each[:, None] for each in (then, now)))
