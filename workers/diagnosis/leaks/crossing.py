@@ -22,6 +22,7 @@ Spoils = Callable[[Tensor, Tensor], bool | None]
 
 _MOST_KEPT = 2**28  # values
 _STATISTICS = ("mean", "std", "var", "var_mean", "std_mean", "amax", "amin", "max", "min", "sum", "median")
+_CUTS = ("getitem", "narrow", "transpose", "view", "reshape", "contiguous", "to")
 _SELECTIONS = ("index_", "scatter", "setitem", "segment", "sparse", "spmm")
 
 
@@ -109,8 +110,21 @@ class Traced(Pass):
         first = min(spoiled, default=None) if first is None else first
         if first is None:
             return None
+        by_choice = any(
+            calls[p].is_chosen and calls[p].changed
+            for p in calls[first].parents
+            if calls[first].site.op == "getitem"
+        )
+        while (
+            not by_choice
+            and calls[first].site.op in _CUTS
+            and (uncut := [p for p in calls[first].parents if calls[p].spoiled is None])
+        ):
+            first = uncut[0]  # as a padded convolution's result, whose positions show only once it is cut
         call, sources = calls[first], [calls[p] for p in calls[first].parents if calls[p].changed]
-        by_choice = call.is_chosen or any(each.is_chosen and each.spoiled is None for each in sources)
+        by_choice = (
+            by_choice or call.is_chosen or any(each.is_chosen and each.spoiled is None for each in sources)
+        )
         by_choice |= call.site.op.startswith(_SELECTIONS)
         statistic = self._statistic_behind(first)
         by_constant = call.site.op in ("matmul", "mm") and len(sources) < 2

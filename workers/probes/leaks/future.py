@@ -53,7 +53,7 @@ class Future(LeakProbe):
             f"{share(leak.size)}, though that is what they are scored on. {_SO}"
         )
         # An autoencoder's encoder reads the targets as they are, beside its decoder.
-        is_encoded = {0, 1} <= set(_embedded_shifts(cuts, cuts.study.first))
+        is_encoded = {0, 1} <= _read_as(cuts, *cuts.study.pair(leak.experiment, leak.policy))
         return self.verdict_on(leak, message, _MASK, partial(_drawn, cuts, leak, at), not is_encoded)
 
     def _unshifted(self, tried: Tried) -> Finding | Fault | None:
@@ -61,9 +61,7 @@ class Future(LeakProbe):
         cuts, study, track = tried.cuts, tried.cuts.study, tried.cuts.track
         at, cut = next(iter(tried.experiments.items()))
         then, now = study.pair(cut, study.policy)
-        pairs = zip(then.embedded, now.embedded, _embedded_shifts(cuts, then), strict=False)
-        read_as = {by for one, other, by in pairs if not torch.equal(one, other)}
-        if 1 in read_as:
+        if 1 in _read_as(cuts, then, now):
             return self._shifted(tried)
         if 1 in _embedded_shifts(cuts, then):  # the decoder has an input of its own, as in a copy task
             return None
@@ -86,6 +84,12 @@ class Future(LeakProbe):
             bool(is_causal or is_picked),
         )
         return replace(found, module=track.site.module, op=track.site.op, source=track.site.source)
+
+
+def _read_as(cuts: Cuts, then: Seen, now: Seen) -> set[int | None]:
+    """The shifts of the targets at which the changed input reaches an embedding."""
+    pairs = zip(then.embedded, now.embedded, _embedded_shifts(cuts, then), strict=False)
+    return {by for one, other, by in pairs if not torch.equal(one, other)}
 
 
 def _embedded_shifts(cuts: Cuts, seen: Seen) -> Iterator[int | None]:
