@@ -1,6 +1,7 @@
 """Whether an update's micro-batches add up to the gradient of their whole batch."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -42,7 +43,8 @@ class Accumulation(Audit):
         self._step = self._looks = 0
         self._left: dict[Tensor, Tensor] = {}  # the witnesses' norms, as the last backward pass left them
         self._edited = 1.0  # by which the loop has multiplied them since, apart from unscaling and clipping
-        self._lost_before = 0
+        self._lost_before = self._count = 0
+        self._accumulates = True  # as far as is known
 
     def is_due(self) -> bool:
         return super().is_due() and self._looks < _LOOKS
@@ -50,7 +52,11 @@ class Accumulation(Audit):
     @contextmanager
     def backward(self, done: Backward) -> Iterator[None]:
         if self._step != self.watch.step:  # the last was not looked at, as when it is skipped
-            self._step, self._passes, self._left = self.watch.step, [], {}
+            self._step, self._passes, self._left, self._count = self.watch.step, [], {}, 0
+        self._count += 1
+        if not self._accumulates:
+            yield
+            return
         afresh = bool(self._left) and not any(w.grad is not None and size_of(w.grad) for w in self._left)
         loss = LossTerms(done.losses, done.loss_scale)
         with loss.listening():
@@ -74,6 +80,8 @@ class Accumulation(Audit):
 
     def examine(self) -> Iterator[Finding]:
         passes, self._passes, self._left = self._passes, [], {}
+        if self._count:
+            self._accumulates, self._count = self._count > 1 or self.watch.step < _LOOKS, 0
         self._looks += self.subject.ranks.any(len(passes) > 1)
         alike: dict[Hashable, list[_MicroBatch]] = defaultdict(list)
         for each in passes:
@@ -149,14 +157,17 @@ class Accumulation(Audit):
                 f"{type(optimizer).__name__} hides most of that, but the loss, clipping, eps and any weight "
                 "decay in the gradient all change with the number of micro-batches."
             )
+        cure = f"Divide each micro-batch's loss by {parts}, and only once."
+        if "transformers.trainer" in sys.modules and not divisions:
+            cure += (
+                " Trainer leaves that to the model, unless you set trainer.model_accepts_loss_kwargs=False."
+            )
         is_plain = all(_is_whole(max(f, 1 / f)) for f in main[0].factors if f) and _close(self._edited, 1)
         is_certain = parts > 2 if divisions else factor > 1 and is_plain
         return self.finding(
             f"The gradient is {factor:.{1 if factor > 1 else 2}f} times the whole batch's: the mean losses "
             f"of {parts} micro-batches are {how}. {effect}",
-            f"Divide each micro-batch's loss by {parts}, and only once. A framework may do that itself, "
-            "unless it takes the model to do so: in transformers, set `trainer.model_accepts_loss_kwargs = "
-            "False`.",
+            cure,
             line,
             is_certain,
         )
