@@ -21,7 +21,7 @@ from .forking import recordings_beside
 from .job_log import JobLog
 from .work import News, Outcome, Printed, Work, most_telling, no_reply
 
-_REPORT_EVERY = 0.5
+_REPORT_EVERY, _REPORT_RARELY = 0.5, 2.0  # seconds. Through Ray, each report takes 5 ms of a core
 _LONGEST_NAP, _NAP_SHARE = 0.1, 0.01  # seconds, and of the job's time so far
 _GRACE = 2.0  # for rank 0 to say its piece, once another rank has failed
 _START_LIMIT, _LEAST_STALL = 900.0, 120.0
@@ -161,7 +161,8 @@ def _watch(
         log.keep_small()
         if printed := log.news():
             events.append(Printed(hidden(printed)))
-        if events and time.monotonic() - reported >= _REPORT_EVERY:
+        pause = min(max(_REPORT_EVERY, (reported - started) / 2), _REPORT_RARELY)
+        if events and time.monotonic() - reported >= pause:
             yield events
             events, reported = [], time.monotonic()
         if len(share.ranks) == 1 and not outcomes:  # to be woken at every step would cost the job's core

@@ -67,7 +67,7 @@ def _require_unconnected() -> None:
 
 @contextmanager
 def private_ray(folder: Path, cards: list[str]) -> Iterator[None]:
-    """Tries several times, as on a very busy machine a raylet gives up on its agent after 15 s."""
+    """Tries several times, as on a very busy machine a raylet may give up on its agent after 15 s."""
     with ExitStack() as stack:
         for tries_left in reversed(range(_STARTS)):
             try:

@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 LOOKS_AROUND = """
 import json, os, psutil
@@ -10,6 +11,8 @@ def build():
     seen = {
         "commands": [" ".join(process.cmdline()) for process in family],
         "peers": [link.raddr.ip for link in sockets if link.raddr],
+        "imports_arrow": [p.pid for p in (driver, *family) if p.name().startswith("ray::") or p is driver
+                          if any("pyarrow" in part.path for part in p.memory_maps())],
         "home": os.environ["HOME"],
         "key": os.environ.get("WANDB_API_KEY"),
     }
@@ -34,6 +37,10 @@ def test_a_private_ray_stays_on_loopback_without_unused_services_and_out_of_the_
     assert any("raylet" in command for command in seen["commands"])
     for service in ("/dashboard.py", "/monitor.py", "/log_monitor.py"):
         assert not any(service in command for command in seen["commands"])
+    if version("ray").startswith("2.61."):
+        scripts = [command.partition(" --")[0] for command in seen["commands"]]
+        assert sum(script.endswith("idle_agent.py") for script in scripts) == 2
+        assert not seen["imports_arrow"]
     assert seen["peers"] and all(peer.endswith(("127.0.0.1", "::1")) for peer in seen["peers"])
     assert (seen["home"], seen["key"]) == (str(home), None)
     assert not list(home.glob("*ray*"))
