@@ -1,6 +1,6 @@
 """What emulation and probes add to training on a CPU, as ratios of process CPU time on one thread.
 
-    python benchmarks/steps.py [--only emulation probes trial] [--recipes clip xlnet]
+    python benchmarks/steps.py [--only emulation probes trial] [--recipes clip xlnet] [--sizes tiny]
 
 The two sides of a ratio take turns, step by step, on the same batches and random masks. A bare step is
 forward, backward, gradient norm and update, with no probe. Exits 1 if a target is missed.
@@ -105,9 +105,10 @@ def probed_and_bare(spec: Spec, steps: int, clock: Callable[[], float]) -> tuple
     return turns.seconds, bare.seconds
 
 
-def emulation(recipe: str) -> Iterator[Ratio]:
+def emulation(recipe: str, sizes: list[str]) -> Iterator[Ratio]:
     """The median emulated step over the fp32 step."""
-    for size, (steps, target) in EMULATION.items():
+    for size in sizes:
+        steps, target = EMULATION[size]
         modes = ("fp32", "fp16-mixed", "bf16-mixed")
         loops = {mode: BareLoop(spec_for(recipe, mode, size), time.process_time) for mode in modes}
         for _ in range(1 + steps):
@@ -147,6 +148,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--recipes", nargs="+", choices=BUILT_IN)
+    parser.add_argument(
+        "--sizes", nargs="+", choices=EMULATION, default=list(EMULATION), help="for emulation"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     missed = False
@@ -156,7 +160,9 @@ def main() -> int:
             assembly.load_recipe(spec_for(recipe, "fp32", "tiny"))
             gc.collect()
             gc.freeze()  # or a walk over every imported object lands in one side's step
-            ratios = list(measures[name](recipe))
+            ratios = list(
+                emulation(recipe, arguments.sizes) if name == "emulation" else measures[name](recipe)
+            )
             missed |= any(ratio.missed for ratio in ratios)
             print(f"  {recipe:12}", *ratios, sep="   ", flush=True)
     return int(missed)
