@@ -20,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import orchestrator
+import orchestrator.workers.attach.adapter  # once, for every fork
 
 ROWS, LENGTH, WORDS, MOST_WEIGHTS, SECONDS = 2, 14, 128, 30e6, 120
 SIZES = {

@@ -1,7 +1,6 @@
 """Notes what a loop calls beside its passes and updates: clipping, `eval`, schedulers and loaders."""
 
 import sys
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,12 +13,12 @@ from torch.utils.data import IterableDataset
 
 from ..diagnosis.source_lines import calling_line
 from ..runtime.conduct import Clipping, Conduct, Loaded, Loader
-from ..runtime.tensors import tensors_in
+from ..runtime.tensors import hashes_of_rows
 from ..tap.patches import Replace
 from .recorder import Recorder
 
 _MOST_CLIPPINGS = 4096  # between two updates
-_MOST_LOADERS, _BATCHES_OF_A_WORKER, _MOST_ROWS, _VALUES_OF_A_ROW = 4, 8, 64, 1024
+_MOST_LOADERS, _BATCHES_OF_A_WORKER = 4, 8
 
 
 class SideCalls:
@@ -101,16 +100,4 @@ class SideCalls:
         if loader is None or len(loader.batches) != source._num_yielded:  # it has begun another epoch
             self._loaders[source] = None
         elif len(loader.batches) < _BATCHES_OF_A_WORKER * loader.workers:
-            loader.batches.append(Loaded(worker, _hashes_of_rows(batch), self._conduct.passes))
-
-
-def _hashes_of_rows(batch: Any) -> list[int]:
-    tensors = [t for t in tensors_in(batch) if t.dim() and t.numel() and t.layout == torch.strided]
-    rows = len(tensors[0]) if tensors else 0
-    hashes = [0] * min(rows, _MOST_ROWS)
-    for tensor in (tensor for tensor in tensors if len(tensor) == rows):
-        values = tensor.detach()[:_MOST_ROWS].reshape(len(hashes), -1)
-        values = values[:, :: (values.shape[1] // _VALUES_OF_A_ROW) | 1].cpu()
-        raw = values.flatten().clone().view(torch.uint8).view(len(hashes), -1).numpy()
-        hashes = list(map(zlib.crc32, raw, hashes))
-    return hashes
+            loader.batches.append(Loaded(worker, hashes_of_rows(batch), self._conduct.passes))

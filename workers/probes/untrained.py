@@ -1,10 +1,7 @@
 """Finds trainable weights that the run uses, and that never move."""
 
-import sys
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -13,21 +10,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..diagnosis.moment import Moment
-from ..diagnosis.replay import Observer, Replayer
-from ..diagnosis.source_lines import model_line
-from ..precision.islands import is_container
+from ..diagnosis.replay import Replayer
 from ..runtime.live_objects import instances_of
-from ..runtime.module_state import hookable
 from ..runtime.readout import read_numbers
-from ..runtime.tensors import floats_in, local, sample, tensors_in
+from ..runtime.tensors import local, sample
 from ..schema import thresholds
 from ..schema.records import Finding
 from ..schema.vocabulary import Mistake, Phase, Severity
-from ..tap.ops import seeing_calls
 from ..watch.probe import Found, Probe, Unseen
 from ..watch.schedules import Pace
 from ..watch.watch import Watch
 from .audit import module_of, some_of
+from .weight_uses import Reads, shaken, unregistered
 
 _LONG_ENOUGH = 100  # steps of a user's run, after which it is told without waiting for its end
 _FIRST_UPDATES = 8  # in which a weight that has a gradient must move
@@ -41,6 +35,11 @@ class Untrained(Probe):
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
         self._trainable = {name: w for name, w in self.subject.parallel.parameters.items() if w.requires_grad}
+        self._owners: dict[str, nn.Module] = {}  # of those that the model does not list
+        listed = set(self.subject.parallel.parameters.values())
+        for name, weight, owner in unregistered(self.subject.modules):
+            if weight.requires_grad and weight not in listed and weight._base is None:
+                self._trainable[name], self._owners[name] = weight, owner
         self._suspects = list(self._trainable)  # that have had no gradient but zeros
         self._start: dict[str, Tensor] | None = None  # samples of the weights that are in doubt
         self._has_replayed = False
@@ -61,6 +60,8 @@ class Untrained(Probe):
         is_early = watch.is_due(Pace.CONDUCT) and watch.step == self._first_step + _FIRST_UPDATES
         if is_early or watch.last:
             yield from self._left_out()
+        if is_early:
+            yield from self._cleared_too_soon()
         if watch.last or (is_live and watch.step >= _LONG_ENOUGH and watch.is_due(Pace.REPLAYS)):
             with suppress(Unseen) if self._has_replayed else nullcontext():  # an earlier answer stands
                 yield from self._without_a_gradient()
@@ -98,7 +99,11 @@ class Untrained(Probe):
         found = None
         if names and subject.updates >= 2:
             orphans = sum(weight.grad is None for weight in others) if subject.is_live else 0
-            why = ""
+            why = (
+                " They are missing from model.parameters(), as in a plain list."
+                if names[0] in self._owners
+                else ""
+            )
             if orphans:
                 why = f" The optimizer holds {orphans:,} that the model lacks, as after a layer is replaced."
             found = Finding(
@@ -115,10 +120,36 @@ class Untrained(Probe):
             )
         yield from islice(filter(None, subject.ranks.gather(found)), 1)
 
+    def _cleared_too_soon(self) -> Iterator[Finding]:
+        subject = self.subject
+        has_none = (
+            subject.conduct
+            and subject.optimizers
+            and subject.updates >= 2
+            and self._suspects == list(self._trainable)
+        )
+        # An optimizer may step inside the backward pass.
+        is_stuck = has_none and all(
+            w.grad is not None or not self._has_moved(n) for n, w in self._trainable.items()
+        )
+        if not subject.ranks.any(not is_stuck) and subject.conduct and self._suspects:
+            self._cut_off = set(self._suspects)
+            yield Finding(
+                Mistake.UNTRAINED,
+                f"No weight had a gradient other than zeros in any of {subject.updates:,} updates, so "
+                "nothing is learnt.",
+                "Step the optimizer after the backward pass, and before zero_grad().",
+                source=subject.conduct.line,
+                phase=Phase.OPTIMIZER,
+                step=self.watch.step,
+            )
+
     def _seem_frozen(self, names: list[str], under_no_grad: bool = False) -> bool:
         """As a teacher or a pretrained backbone is. torch's own initialisation writes a weight just once."""
         modules, weights = self.subject.modules, [self._trainable[name] for name in names]
-        if not any(modules[name.rpartition(".")[0]].training for name in names):
+        if not any(
+            (self._owners[n] if n in self._owners else modules[n.rpartition(".")[0]]).training for n in names
+        ):
             return True
         share = sum(w.numel() for w in weights) / sum(w.numel() for w in self._trainable.values())
         is_fresh = any(weight._version == 1 for weight in weights)
@@ -132,7 +163,9 @@ class Untrained(Probe):
         """One that no optimizer holds either, like a teacher's, is not meant to have one."""
         watch, replays, left_out = self.watch, self.watch.replays, set(self._in_no_optimizer())
         left_out = left_out if len(left_out) < len(self._trainable) else set()
-        if names := self._on_all_ranks([name for name in self._suspects if name not in left_out]):
+        if names := self._on_all_ranks(
+            [name for name in self._suspects if name not in left_out | self._owners.keys()]
+        ):
             replays.hold(watch.step, watch.batch)
             answers = replays.ask(lambda moment: self._cut_off_among(names, replays.replayer, moment))
             for found, finding in islice(filter(None, answers.values()), 1):
@@ -142,7 +175,7 @@ class Untrained(Probe):
     def _cut_off_among(
         self, names: list[str], replayer: Replayer, moment: Moment
     ) -> tuple[list[str], Finding] | None:
-        reads = _Reads(set(names))
+        reads = Reads(set(names))
         replayed = replayer.run(moment, replayer.policy, reads)
         used = [name for name in names if name in reads.seen and replayed.sound]
         missing = [name for name in used if name not in replayed.gradients and not self._has_moved(name)]
@@ -150,7 +183,7 @@ class Untrained(Probe):
         zero = [name for name in zero if not self._cancels(name)]
         if zero:
             # Zeros that fp32 lacks are an underflow. Those that end once other weights move are a slow start.
-            later = replayer.run(_shaken(moment, names, replayer.model), replayer.fp32).gradients
+            later = replayer.run(shaken(moment, names, replayer.model), replayer.fp32).gradients
             zero = [name for name in zero if name in later and not later[name].any()]
         found, causes = missing + zero, []
         if not found:
@@ -199,55 +232,3 @@ class Untrained(Probe):
 def _held_by(optimizers: list[Optimizer]) -> set[Tensor]:
     groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
     return {weight for group in groups for weight in group["params"]}
-
-
-def _shaken(moment: Moment, ungraded: list[str], model: nn.Module) -> Moment:
-    """With the weights that do get a gradient moved at random, about as far as training may move them."""
-    generator, weights = torch.Generator().manual_seed(0), dict(moment.weights)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and name not in ungraded and floats_in(weights.get(name)):
-            value = weights[name].float()
-            size = max(thresholds.SHAKEN_SHARE * float(value.square().mean().sqrt()), thresholds.LEAST_SHAKE)
-            weights[name] = value + size * torch.randn(value.shape, generator=generator).to(value.device)
-    return replace(moment, weights=weights)
-
-
-class _Reads(Observer):
-    def __init__(self, wanted: set[str]) -> None:
-        self.seen: dict[str, tuple[str, str]] = {}  # each with the op and line of its last use
-        self.under_no_grad: set[str] = set()
-        self._wanted = wanted
-        self._names: dict[Tensor, str] = {}
-        # The weights of the members of one list that were given one input, as experts or heads are.
-        self._rivals: dict[tuple[str, Tensor, str], set[str]] = defaultdict(set)
-
-    def was_passed_over(self, name: str) -> bool:
-        """Whether the same weight of a rival has had a gradient. This one's turn may yet come."""
-        return any(name in rivals and rivals - self._wanted for rivals in self._rivals.values())
-
-    @contextmanager
-    def forward(self, model: nn.Module) -> Iterator[None]:
-        self._names = {weights: name for name, weights in model.named_parameters() if name in self._wanted}
-        with ExitStack() as hooks:
-            for name, module in hookable(model.named_modules()):
-                if name and is_container(model.get_submodule(name.rpartition(".")[0])):
-                    note = lambda member, args, name=name: self._note_rival(name, member, args)  # noqa: E731
-                    hooks.enter_context(module.register_forward_pre_hook(note))
-            with seeing_calls(self._see):
-                yield
-
-    def _note_rival(self, name: str, member: nn.Module, args: Any) -> None:
-        for given in floats_in(args[:1]):
-            for key, weights in member.named_parameters():
-                if weights.requires_grad:
-                    self._rivals[name.rpartition(".")[0], given, key].add(f"{name}.{key}")
-
-    def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
-        if floats_in(result) and not getattr(func, "__name__", "").startswith("new_"):
-            for name in (self._names[t] for t in tensors_in((args, kwargs)) if t in self._names):
-                self.seen[name] = getattr(func, "__name__", "").strip("_"), model_line(sys._getframe())
-                # A reentrant checkpoint turns gradients off too, as every custom function does.
-                if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
-                    self.under_no_grad.add(name)
-        return result

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
+_MOST_ROWS, _VALUES_OF_A_ROW = 64, 1024
 _HOLD_NOTHING = frozenset((type(None), bool, int, float, str))  # most values, and slow to rule out otherwise
 
 
@@ -19,6 +21,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def dtypes_of(tensors: Iterable[Tensor]) -> list[str]:
     return sorted({dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()})
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """As they are stored: a model's config may refuse to give one."""
+    names = [field.name for field in dataclasses.fields(record)]
+    stored = getattr(record, "__dict__", None) or {name: getattr(record, name, None) for name in names}
+    return {name: stored[name] for name in names if name in stored}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -32,7 +41,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        yield from tensors_in(list(_fields_of(value).values()))
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -46,7 +55,7 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, Mapping):
         members = value
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        members = _fields_of(value)
     for key, member in members.items():
         yield from named_tensors(member, f"{name}.{key}" if name else str(key))
 
@@ -78,8 +87,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_tensors(change, getattr(value, field.name)))
+        for name, member in _fields_of(value).items():
+            object.__setattr__(record, name, map_tensors(change, member))
         return record
     return value
 
@@ -157,6 +166,19 @@ def rounding_error(actual: Tensor, exact: Tensor) -> float:
         return 0.0
     finite = actual.isfinite() & exact.isfinite()
     return relative_error(actual.where(finite, 0), exact.where(finite, 0), noise=math.inf)
+
+
+def hashes_of_rows(batch: Any) -> list[int]:
+    """Of the first rows, for comparing within one run."""
+    tensors = [t for t in tensors_in(batch) if t.dim() and t.numel() and t.layout == torch.strided]
+    rows = len(tensors[0]) if tensors else 0
+    hashes = [0] * min(rows, _MOST_ROWS)
+    for tensor in (tensor for tensor in tensors if len(tensor) == rows):
+        values = local(tensor.detach())[:_MOST_ROWS].reshape(len(hashes), -1)
+        values = values[:, :: (values.shape[1] // _VALUES_OF_A_ROW) | 1].cpu()
+        raw = values.flatten().clone().view(torch.uint8).view(len(hashes), -1).numpy()
+        hashes = list(map(zlib.crc32, raw, hashes))
+    return hashes
 
 
 def elements(batch: Any) -> int:

@@ -121,6 +121,7 @@ LONGEST_WARM_UP = 60  # epochs
 DRIFT_SHARE = 0.01  # of the way that a weight has moved, by which ranks may differ
 AVERAGED_SHARE = 0.6  # of their last distance, below which ranks have been brought together
 REPEATED_ROWS, BY_CHANCE = 0.1, 0.02  # shares: of rows from two workers; of those, that come twice from one
+SHARED_ROWS = 0.45  # of a rank's rows, that another has in the same step
 RECOMPUTED_ERROR = 0.02  # beyond kernels that add in another order each time
 LARGE_PART = 0.25  # of a model's weights, which may be left out of the optimizer on purpose
 

@@ -59,7 +59,7 @@ def centred_conv(layer, x, *_):
 
 
 def causal_conv(layer, x, *_):
-    return layer.conv(F.pad(x.mT, (2, 0))).mT
+    return layer.conv(F.pad(x.mT, (2, 0))).mT  # causal_conv
 
 
 def over_time(layer, x, *_):
@@ -195,6 +195,11 @@ def packed(model):
     return scored(model(ids[:, :-2], positions), ids[:, 1:-1])
 
 
+def numbered(model):
+    ids, documents = text(), (torch.arange(LENGTH) // 5).repeat(ROWS, 1)
+    return scored(model(ids[:, :-2], documents), ids[:, 1:-1])
+
+
 def line_of(mark):
     lines = Path(inspect.getfile(line_of)).read_text().splitlines()
     return f"test_leaks.py:{next(n for n, line in enumerate(lines, 1) if line.endswith(f'# {mark}'))}"
@@ -217,6 +222,7 @@ LEAKS = {
     "zeroed": ((masked_conv, zeroed_too_early), tagged, "padding", "layers.1.conv", "centred_conv"),
     "scored_pads": ((masked,), lambda m: tagged(m, ignores=False), "padding", "", "scored"),
     "documents": ((by_document, causal), packed, "packing", "layers.1", "attend"),
+    "numbered": ((causal_conv,), numbered, "packing", "layers.0.conv", "causal_conv"),
     "recurrent": ((causal, along_rows), next_token, "rows", "layers.1.gru", "along_rows"),
     "view": ((both_ways, scrambled), classified, "rows", "layers.1", "scrambled"),
     "twice": ((causal,), lambda m: next_token(m, ahead=2), "objective", "", "scored"),

@@ -24,6 +24,7 @@ ON_TWO_RANKS = {
     "own_start": [("unsynced", "")],
     "own_rate": [("unsynced", "")],
     "head_outside": [("unsynced", "head")],
+    "overlapping": [("same_data", "")],
     "same_rows": [("same_data", "")],
 }
 

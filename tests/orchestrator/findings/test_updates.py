@@ -201,7 +201,15 @@ def in_order(*names, limit=1.0):
     return step
 
 
+def clip_by_hand(model, optimizer, scaler):
+    norm = torch.stack([weight.grad.norm() for weight in model.parameters()]).norm()
+    for weight in model.parameters():
+        weight.grad /= norm.clamp(min=1)
+
+
 CLIPPINGS = {
+    "own_clip": (scaled(clip_by_hand), True),
+    "own_clip_unscaled": (scaled(lambda m, o, s: (s.unscale_(o), clip_by_hand(m, o, s))), False),
     "by_value": (scaled(lambda m, o, s: nn.utils.clip_grad_value_(m.parameters(), 1.0)), True),
     "by_hand": (scaled_by_hand, True),
     "too_early": (in_order("clip", "backward", "step"), True),
@@ -359,6 +367,35 @@ def test_weights_in_no_optimizer_are_a_fault_unless_they_were_loaded(loaded, sev
         model.load_state_dict(net().state_dict())
     (found,) = audit(model, lambda: train(model, SGD(model[2].parameters(), 0.1))).findings
     assert (found.kind, found.module, found.severity, found.step) == ("untrained", "0", severity, 8)
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = [nn.Linear(6, 6), nn.Linear(6, 6)], nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.layers[1](self.layers[0](x)))
+
+
+def test_layers_in_a_plain_list_are_in_no_optimizer(audit):
+    model = Listed()
+    (found,) = audit(model, lambda: train(model, SGD(model.parameters(), 0.1))).findings
+    assert (found.kind, found.module, found.severity) == ("untrained", "layers", "fault")
+
+
+def test_gradients_that_are_cleared_before_the_step_train_nothing(audit):
+    model = net()
+    passes = lambda: (loss_of(model).backward(), model.zero_grad())  # noqa: E731
+    assert audit(model, lambda: train(model, SGD(model.parameters(), 0.1), passes=passes)).faults == [
+        "untrained"
+    ]
+
+
+def test_a_model_that_never_was_in_training_mode_gets_a_note(audit):
+    model = net(nn.Dropout()).eval()
+    (found,) = audit(model, lambda: train(model, SGD(model.parameters(), 0.1))).findings
+    assert (found.kind, found.severity) == ("eval_mode", "note")
 
 
 class Stream(IterableDataset):

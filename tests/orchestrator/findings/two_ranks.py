@@ -18,10 +18,10 @@ for case in sys.argv[1:]:
     body = model["body"] if by_hand else DistributedDataParallel(model["body"])
     head = model["head"] if by_hand or case == "head_outside" else DistributedDataParallel(model["head"])
     optimizer = torch.optim.SGD(model.parameters(), 0.05 * (1 + rank * (case == "own_rate")))
-    rows = torch.Generator().manual_seed(0 if case == "same_rows" else rank)
+    rows = torch.Generator().manual_seed(0 if case in ("same_rows", "overlapping") else rank)
     with orchestrator.watch(model, out=case):
         for step in range(30):
-            x = torch.randn(8, 6, generator=rows)
+            x = torch.randn(12, 6, generator=rows)[4 * rank * (case == "overlapping") :][:8]
             optimizer.zero_grad()
             (head(body(x).tanh()) - x[:, :1]).square().mean().backward()
             for weight in model.parameters() if case == "own_start" else ():

@@ -44,7 +44,7 @@ class Seen:
     outputs: list[list[Tensor]] = field(default_factory=list)  # the first and last of each outermost module
     scored: list[Scored] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)  # the ids that were looked up
-    pad_ids: set[int] = field(default_factory=set)  # that an embedding or a loss is told to pass over
+    pad_ids: set[int] = field(default_factory=set)  # that the model or its loss singles out
     shapes: list[torch.Size] = field(default_factory=list)  # of its products, which a router changes
     loss: float | None = None
     error: Exception | None = None
@@ -100,6 +100,8 @@ class Pass(Observer):
         elif func is nn.functional.embedding:
             self.seen.embedded.append(args[0].cpu())
             self.seen.pad_ids |= {kwargs.get("padding_idx")} - {None}
+        elif name.strip("_") in ("eq", "ne", "gt") and type(args[-1]) is int and args[0].dim() == 2:
+            self.seen.pad_ids |= set() if args[0].is_floating_point() else {args[-1]}
         elif name in (*BY_CLASS, *BY_VALUE, "gather") and len(self.seen.scored) < _MOST_SCORED:
             self._note_scored(name, args, kwargs)
         return self.call(name, func, args, kwargs)

@@ -24,7 +24,10 @@ class EvalMode(Audit):
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
-        self._trained = {module for module in self.subject.names if module.training}
+        self._began = {module for module in self.subject.names if module.training}
+        self._trained = self._began or set(
+            self.subject.names
+        )  # a whole model in evaluation mode is worth a note
         self._switched: set[nn.Module] = set()  # of those, in the latest pass
         self._since: dict[Any, list[int]] = {}  # for each optimizer, the steps in a row
         self._judged: set[frozenset[nn.Module]] = set()
@@ -51,12 +54,14 @@ class EvalMode(Audit):
         if is_ripe and effect:
             outermost = next(module for module in names if module in inside)
             around = (line for module, line in conduct.eval_lines.items() if outermost in module.modules())
+            began = bool(self._began)
             yield self.finding(
-                f"{names[outermost] or 'The model'} began in training mode, but has trained in evaluation "
-                f"mode since step {steps[0]:,} at the latest. {effect}",
-                "Call train() again after each evaluation.",
+                f"{names[outermost] or 'The model'} {'began in training mode, but ' if began else ''}has "
+                "trained in evaluation mode "
+                f"{f'since step {steps[0]:,} at the latest' if began else 'from the start'}. {effect}",
+                "Call train() before training, and again after each evaluation.",
                 conduct.eval_lines.get(outermost) or next(around, conduct.line),
-                is_a_fault=any(holder._modules for holder in holders),  # some freeze their norms part way
+                is_a_fault=began and any(holder._modules for holder in holders),  # some freeze their norms
                 module=names[outermost],
             )
 

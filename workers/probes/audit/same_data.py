@@ -1,14 +1,10 @@
 """Whether several ranks, or several of a loader's workers, deliver the same rows."""
 
-import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from ...runtime.conduct import Loader
-from ...runtime.tensors import is_sharded, local
+from ...runtime.tensors import hashes_of_rows, is_sharded
 from ...schema import thresholds
 from ...schema.records import Finding
 from ...schema.vocabulary import Mistake, Phase
@@ -16,6 +12,10 @@ from ...watch.probe import Unseen
 from ...watch.watch import Watch
 from . import Audit
 
+Hashes = tuple[int, ...]  # of rows
+Batch = list[tuple[int, Hashes]]  # each tensor's size and rows
+
+_FEW_RANKS = 8  # more of them may draw much of a small data set in each step
 _STEPS = 4  # in which ranks are compared
 _LAST_STEP = 128  # after which a new epoch's loader tells nothing new
 
@@ -25,8 +25,8 @@ class SameData(Audit):
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
-        # For each step and rank: the weights' hash, and each tensor's size and hash.
-        self._steps: list[list[tuple[int, list[tuple[int, int]]]]] = []
+        # For each step and rank: the weights' hash, and the batch.
+        self._steps: list[list[tuple[int, Batch]]] = []
 
     def applies(self) -> bool:
         return super().applies() and (self.subject.spec.world_size > 1 or bool(self.conduct.loaders))
@@ -48,21 +48,23 @@ class SameData(Audit):
         tensors = [
             t for piece in subject.rerun.pieces(self.watch.batch, self.watch.step) for t in piece.tensors
         ]
-        batch = [(tensor.numel(), _hash(tensor)) for tensor in tensors if not tensor.is_meta]
+        batch = [(tensor.numel(), tuple(hashes_of_rows(tensor))) for tensor in tensors if not tensor.is_meta]
         self._steps.append(subject.ranks.gather((self._weights_hash(), batch)))
         if len(self._steps) < _STEPS:
             return
         alike = defaultdict(list)
-        for rank, steps in enumerate(zip(*self._steps, strict=True)):
-            alike[steps[0][0], _data_of([batch for _, batch in steps])].append(rank)
-        ranks = max((ranks for (_, data), ranks in alike.items() if data), key=len, default=[])
+        for steps in zip(*self._steps, strict=True):
+            alike[steps[0][0]].append(_data_of([batch for _, batch in steps]))
+        repeating = max(map(_repeating, alike.values()))
         # Ranks that split a model's layers among them do take the same rows.
         shards_data = any(hasattr(module, "_get_fsdp_state") for module in subject.names)
-        if len(ranks) > 1 and (not subject.parallel.sharded or (shards_data and len(alike) == 1)):
+        if repeating > 1 and (
+            not subject.parallel.sharded or (shards_data and repeating == subject.ranks.size)
+        ):
             yield self.finding(
-                f"{len(ranks)} of {subject.ranks.size} ranks got the very same rows in each of {_STEPS} "
-                f"steps. They compute the same gradient, so the run takes {len(ranks)} times the hardware "
-                "for the batch of one.",
+                f"{repeating} of {subject.ranks.size} ranks got rows that another rank had too, in each of "
+                f"{_STEPS} steps. They compute the same gradients, so the batch is smaller than the hardware "
+                "that it takes.",
                 "Give each rank its own part of the data, as a DistributedSampler does, or its own seed.",
                 self.conduct.forward_line,
             )
@@ -71,7 +73,11 @@ class SameData(Audit):
         """Ranks with weights of their own, as in an ensemble, may share their rows."""
         weights = list(self.subject.parallel.parameters.values())
         is_whole = not any(is_sharded(w) or getattr(w, "_fsdp_flattened", False) for w in weights)
-        return hash(tuple(map(_hash, weights[:: len(weights) // 8 + 1]))) if is_whole else 0
+        return (
+            hash(tuple(row for w in weights[:: len(weights) // 8 + 1] for row in hashes_of_rows(w)))
+            if is_whole
+            else 0
+        )
 
     def _of_workers(self, loader: Loader) -> Iterator[Finding]:
         # Indices may come round again by right, so of a data set that takes them only the start counts.
@@ -98,14 +104,20 @@ class SameData(Audit):
             )
 
 
-def _hash(tensor: Tensor) -> int:
-    values = local(tensor.detach()).reshape(-1)
-    values = values[:: (len(values) // 2**16) | 1].cpu().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(values.view(torch.uint8).numpy())
-
-
-def _data_of(steps: list[list[tuple[int, int]]]) -> tuple[int, ...]:
-    """The hashes of the largest tensor that changes from step to step. A mask or noise may well be shared."""
+def _data_of(steps: list[Batch]) -> list[Hashes]:
+    """The rows of the largest tensor that changes from step to step. A mask or noise may well be shared."""
     tensors = list(zip(*steps, strict=False))
     changing = [each for each in tensors if len(set(each)) > 1] or tensors
-    return tuple(mark for _, mark in max(changing, key=lambda each: each[0][0], default=()))
+    return [rows for _, rows in max(changing, key=lambda each: each[0][0], default=())]
+
+
+def _repeating(ranks: list[list[Hashes]]) -> int:
+    """How many have, in every step, another's batch or many of the others' rows."""
+    repeats = [len(steps) == _STEPS for steps in ranks]
+    for step in zip(*ranks, strict=False):
+        batches, rows = Counter(step), Counter(row for batch in step for row in set(batch))
+        for rank, batch in enumerate(step):
+            shared = sum(rows[row] > 1 for row in batch) if len(set(batch)) == len(batch) else 0
+            is_by_chance = len(ranks) > _FEW_RANKS or shared < thresholds.SHARED_ROWS * len(batch)
+            repeats[rank] &= bool(batch) and (batches[batch] > 1 or not is_by_chance)
+    return sum(repeats)

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...runtime.conduct import Clipping
 from ...runtime.readout import read_numbers
 from ...runtime.tensors import is_sharded, size_of
@@ -23,6 +26,7 @@ class ScaledClip(Audit):
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
         self._shrunk, self._measured = 1.0, 0  # by which the gradients were divided after they were clipped
+        self._by_hand: Clipping | None = None  # which shows only in what it left
         self._idle_before = False
 
     def _clippings(self) -> tuple[list[Clipping], list[Clipping]]:
@@ -35,18 +39,30 @@ class ScaledClip(Audit):
             if not each.parameters or not own.isdisjoint(map(id, each.parameters))
         ]
         working = [each for each in meant if each.gradients and each.after_passes == conduct.passes]
+        working += [self._by_hand] if self._by_hand else []
         # A huge limit only serves to read the norm.
         return working, [] if working else [each for each in meant if each.limit < thresholds.NO_LIMIT]
 
     def updating(self) -> AbstractContextManager[Any]:
         self._shrunk = 1.0
+        self._by_hand, conduct = None, self.conduct
+        if conduct.loss_scale and not conduct.clippings and self._measured < _MEASURED:
+            self._measured += 1
+            now = _norm_of(conduct.parameters) / conduct.gradient_scale
+            if (
+                0 < now * thresholds.LEAST_LOSS_SCALE < self.watch.grad_norm
+                and not self.subject.parallel.sharded
+            ):
+                norm = torch.tensor(self.watch.grad_norm * conduct.loss_scale)
+                self._by_hand = Clipping(
+                    now * conduct.loss_scale, norm, conduct.parameters, 1, conduct.passes, conduct.line, False
+                )
         for clipping in self._clippings()[0][-1:]:
             if self.conduct.loss_scale is not None:
                 self._shrunk = 1.0 if clipping.unscaled else self.conduct.loss_scale
             elif self._measured < _MEASURED and clipping.norm is not None and not is_sharded(clipping.norm):
                 self._measured += 1
-                gradients = [weight.grad for weight in clipping.parameters if weight.grad is not None]
-                now = math.hypot(*read_numbers(list(map(size_of, gradients))))
+                now = _norm_of(clipping.parameters)
                 self._shrunk = min(float(clipping.norm), clipping.limit) / now if now else 1.0
         return nullcontext()
 
@@ -58,7 +74,7 @@ class ScaledClip(Audit):
             if limit < thresholds.SMALLEST_LIMIT and clipping.limit <= thresholds.LARGEST_LIMIT:
                 norm = "" if clipping.norm is None else f", and their norm is {self._true_norm(clipping):.3g}"
                 yield self.finding(
-                    f"Gradients are clipped to {clipping.limit:g} while they are still {self._shrunk:,.0f} "
+                    f"Gradients are clipped to {clipping.limit:.3g} while they are still {self._shrunk:,.0f} "
                     f"times too large. So the true ones are clipped to {limit:.2g}{norm}. Updates shrink, or "
                     "lose the gradient's size, and change whenever the loss scale does.",
                     "Unscale first, as with scaler.unscale_(optimizer), and then clip.",
@@ -79,3 +95,7 @@ class ScaledClip(Audit):
     def _true_norm(self, clipping: Clipping) -> float:
         assert clipping.norm is not None
         return float(size_of(clipping.norm)) / self._shrunk
+
+
+def _norm_of(weights: list[Tensor]) -> float:
+    return math.hypot(*read_numbers([size_of(weight.grad) for weight in weights if weight.grad is not None]))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...diagnosis.leaks.differences import altered, largest, leaves_its_places, moved
 from ...diagnosis.leaks.passes import Seen
-from ...diagnosis.leaks.sequences import Layout, Track, content, counts_positions, tracks_of
+from ...diagnosis.leaks.sequences import Layout, Track, content, counts_positions, shifts_of, tracks_of
 from ...diagnosis.leaks.study import Changes, Experiment, Leak, Study, Unclear
 from ...schema.records import Reach
 from ...schema.vocabulary import Mistake
@@ -24,7 +24,8 @@ class Packing(LeakProbe):
         name, documents = next(_documents(study), ("", None))
         if documents is None:
             return None
-        layout, row = Layout(*documents.shape), int(documents.amax(1).argmax())
+        # The last such row: in a flattened tensor, the first one could pass for the first positions.
+        layout, row = Layout(*documents.shape), int(documents.any(1).nonzero().max())
         if not (tracks := tracks_of(study, layout)):
             raise Unclear(f"{name} marks documents, but no output has a vector for each of its positions.")
         packed = _Packed(study, tracks[0], row, documents[row], name)
@@ -83,7 +84,7 @@ class _Packed:
 
 
 def _documents(study: Study) -> Iterator[tuple[str, Tensor]]:
-    """Each position's document, by positions that start again, by summed lengths, or by promised ids."""
+    """Each position's document, by positions that start again, by their numbers, or by summed lengths."""
     promised = study.promises.get(Mistake.PACKING)
     shapes = {each.shape[:2] for each in content(study).values()}
     for name, tensor in study.tensors.items():
@@ -93,9 +94,22 @@ def _documents(study: Study) -> Iterator[tuple[str, Tensor]]:
         if tensor.dim() == 2 and tensor.shape in shapes and counts_positions(tensor):
             starts = (tensor == 0) & (tensor.roll(-1, 1) == 1)
             starts &= starts.cumsum(1) > 1  # before the first there may be padding
-        elif tensor.dim() == 2 and name == promised:
+        elif tensor.dim() == 2 and (
+            name == promised or (tensor.shape in shapes and _numbers_documents(study, tensor))
+        ):
             starts = tensor != torch.cat([tensor[:, :1], tensor[:, :-1]], 1)
         elif tensor.dim() == 1 and len(tensor) > 2 and tensor[0] == 0 and (1, int(tensor[-1])) in shapes:
             starts = torch.isin(torch.arange(int(tensor[-1])), tensor[1:])[None] & (tensor.diff() > 1).all()
         if starts is not None and starts.any():
             yield name, starts.cumsum(1)
+
+
+def _numbers_documents(study: Study, tensor: Tensor) -> bool:
+    """In a model that predicts its next input. Two numbers, or ones that are embedded, mark sentences."""
+    if tensor.dtype == torch.bool or not any(shift.by > 0 for shift in study.once(shifts_of)):
+        return False
+    steps, is_padding = tensor.diff(), tensor[:, 1:] <= 0
+    rises = (steps == 1).sum(1)
+    is_embedded = any(ids.shape == tensor.shape and (ids == tensor).all() for ids in study.first.embedded)
+    is_in_order = ((steps == 0) | (steps == 1) | is_padding).all() and (steps < 0).sum(1).max() <= 1
+    return bool(is_in_order and 2 <= rises.max() <= tensor.shape[1] // 3 and not is_embedded)
