@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 
 from ..config.overrides import parse_override
+from ..definitions import Gpu
 from ..errors import FINISHED, NOT_STABLE
 from ..fixing import remedies
 from ..judging.results import Result, Results
@@ -26,22 +27,23 @@ def run(arguments: Namespace) -> int:
     if len(chosen) > 1:
         say(f"There is one block for each of {len(chosen)} recipes. Name a trial to get a single one.")
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-    print("\n\n\n".join(_exported(result, arguments.to) for result in chosen))
+    per_node = (results.sweep.gpu or Gpu).per_node
+    print("\n\n\n".join(_exported(result, arguments.to, per_node) for result in chosen))
     doubts = list(filter(None, map(_doubt, chosen)))
     for doubt in doubts:
         say(doubt)
     return NOT_STABLE if doubts else FINISHED
 
 
-def _exported(result: Result, stack: str) -> str:
-    trial, remarks = result.trial, [_doubt(result)]
+def _exported(result: Result, stack: str, gpus_per_node: int) -> str:
+    trial, remarks, warnings = result.trial, [_doubt(result)], result.warnings
     if result.fix and result.fix.overrides and result.needs_fix:
         changes = {parsed.key: parsed.values[0] for parsed in map(parse_override, result.fix.overrides)}
         trial = remedies.changed(trial, changes, trial.spec.seed)
         remarks.append(f"With its fix: {result.fix.summary}")
-    else:
-        remarks += [f"Warning: {warning}" for warning in result.warnings]
-    return as_code(result, trial.spec, stack, list(filter(None, remarks)))
+        warnings = result.measured.warnings  # such as a repair that the user's loop lacks, fix or no fix
+    remarks += [f"Warning: {warning}" for warning in warnings]
+    return as_code(result, trial.spec, stack, list(filter(None, remarks)), gpus_per_node)
 
 
 def _doubt(result: Result) -> str:

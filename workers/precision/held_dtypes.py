@@ -72,7 +72,7 @@ class _CastWeights:
             for table, name, p in _weights(_read_by(module))
             if p.dtype is self.held
         ]
-        self.open[-1].enter_context(cast_while(casts))
+        self.open[-1].enter_context(_cast_while(casts))
         # A caller may have cast its input to the dtype that it saw the weights in.
         return map_tensors(lambda t: t.to(self.computed) if t.dtype is self.held else t, (args, kwargs))
 
@@ -86,16 +86,8 @@ def _weights(modules: Any) -> list[tuple[dict[str, Any], str, Tensor]]:
     return [(table, name, weight) for table in tables for name, weight in table.items() if weight is not None]
 
 
-def casts_in_force(module: nn.Module) -> Casts:
-    """The weights in it that a call now under way has replaced with a cast copy."""
-    weights = _weights(member for _, member in hookable(module.named_modules()))
-    return [
-        (table, name, weight.dtype) for table, name, weight in weights if not isinstance(weight, nn.Parameter)
-    ]
-
-
 @contextmanager
-def cast_while(casts: Casts) -> Iterator[None]:
+def _cast_while(casts: Casts) -> Iterator[None]:
     originals = [(table, name, table[name]) for table, name, _ in casts]
     for table, name, dtype in casts:
         table[name] = table[name].to(dtype)

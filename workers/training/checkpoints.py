@@ -1,6 +1,7 @@
 """Saves and resumes a long trial. Each rank keeps its own shard in its own file."""
 
 import copy
+import functools
 import os
 import tempfile
 from collections.abc import Iterable
@@ -114,6 +115,7 @@ class Checkpoints:
             if ranks.any(state is None or state.get("format", 1) > FORMAT) or state is None:
                 self._set_aside([step], f"The checkpoint of step {step} could not be read.")
                 continue
+            self._resplit(state)
             if ranks.any(not self._fits(state)):
                 self._set_aside(
                     self._stored(),
@@ -136,6 +138,20 @@ class Checkpoints:
             aside.mkdir(exist_ok=True)
             for path in map(self._path, steps):
                 path.replace(aside / f"{path.stat().st_mtime_ns}-{path.name}")
+
+    def _resplit(self, state: dict[str, Any]) -> None:
+        """Up to release 0.2, FSDP2 split every weight on its first dimension."""
+        parallel = self._trainer.parallel
+        tables = [
+            state["parameters"],
+            state["masters"],
+            state["optimizer"],
+            *state.get("other_optimizers", []),
+        ]
+        for table in tables:
+            for name in parallel.parameters:
+                if name in table:
+                    table[name] = map_tensors(functools.partial(parallel.resplit, name), table[name])
 
     def _fits(self, state: dict[str, Any]) -> bool:
         def outline(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:

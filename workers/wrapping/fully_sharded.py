@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..runtime.storage import moved_to_host
 from ..runtime.tensors import local, map_tensors, tensors_in
 from ..tap.ops import seeing_calls
 from ..tap.patches import Patches
+from .placement import placement
 from .units import ShardedInUnits
 
 _VALIDATION = "torch.distributed.fsdp._fully_shard._fully_shard._validate_module"
@@ -37,6 +39,7 @@ class FullySharded(ShardedInUnits):
         shape["shard"] = self._shard_size
         self._options: dict[str, Any] = {
             "mesh": init_device_mesh(ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
+            "shard_placement_fn": partial(placement, ranks=self._shard_size),
         }
         if wrap.offload_params:
             self._options["offload_policy"] = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
@@ -189,19 +192,30 @@ class FullySharded(ShardedInUnits):
         if not isinstance(tensor, DTensor):
             return tensor
         # By hand, as full_tensor() takes several times as long on a small model.
-        shard = local(tensor).detach().to(self.ranks.device)
-        rows = -(-len(tensor) // self._shard_size)
-        pieces = shard.new_zeros((self._shard_size, rows, *tensor.shape[1:]))
+        dim = getattr(tensor.placements[-1], "dim", 0)
+        shard, length = local(tensor).detach().to(self.ranks.device).movedim(dim, 0), tensor.size(dim)
+        pieces = shard.new_zeros((self._shard_size, -(-length // self._shard_size), *shard.shape[1:]))
         mine = shard.new_zeros(pieces.shape[1:])
         mine[: len(shard)] = shard
         dist.all_gather(list(pieces), mine, group=tensor.device_mesh.get_group("shard"))
-        return pieces.flatten(0, 1)[: len(tensor)]
+        return pieces.flatten(0, 1)[:length].movedim(0, dim).contiguous()
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         like = self.parameters[name]
         if not isinstance(like, DTensor):
             return super().part(name, whole)
         return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
+
+    def resplit(self, name: str, stored: Tensor) -> Tensor:
+        like = self.parameters[name]
+        if not isinstance(like, DTensor) or like.placements[-1].is_shard(0):
+            return stored
+        if stored.shape[1:] != like.shape[1:]:
+            return stored
+        pieces = [stored] * self._shard_size
+        dist.all_gather_object(pieces, stored, group=like.device_mesh.get_group("shard"))
+        whole = torch.cat(pieces)
+        return local(self.part(name, whole)).cpu() if whole.shape == like.shape else stored
 
 
 class _Alias(torch.autograd.Function):

@@ -101,14 +101,19 @@ def _other_dtypes(model: nn.Module, entangled: Container[str], wrap: Wrap) -> li
     counted = [p for p in model.parameters() if p.requires_grad or wrap.backend != "torch"]
     if len({parameter.dtype for parameter in counted}) <= 1:
         return []
+    found = fp32_parts(model)
+    for name in found:
+        if name in entangled:
+            raise CannotRun(f"FSDP holds one dtype in a unit, but {name} is fp32 and tied to another module.")
+    return found
+
+
+def fp32_parts(model: nn.Module) -> list[str]:
+    """The names of the outermost modules that hold no 16-bit weight."""
     found: list[str] = []
     for name, module in model.named_modules():
         wide = [parameter.element_size() > 2 for parameter in module.parameters()]
         if wide and all(wide) and not is_container(module) and not any(contains(o, name) for o in found):
-            if name in entangled:
-                raise CannotRun(
-                    f"FSDP holds one dtype in a unit, but {name} is fp32 and tied to another module."
-                )
             found.append(name)
     return found
 

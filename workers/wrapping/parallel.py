@@ -69,6 +69,10 @@ class Unsharded(Spread):
         """The reverse of `whole`."""
         return whole.to(self.parameters[name].device)
 
+    def resplit(self, name: str, stored: Tensor) -> Tensor:
+        """This rank's part, from a checkpoint that may have split it otherwise. Every rank must ask."""
+        return stored
+
 
 class Replicated(Unsharded):
     """Plain data parallelism as memory sees it. Planning uses it, as DDP needs real tensors."""
@@ -86,7 +90,7 @@ class DataParallel(Replicated):
             ModelWithLoss(self.model), find_unused_parameters=True
         )
         if self.wrap.reduce_dtype:
-            self._ddp.register_comm_hook(getattr(torch, self.wrap.reduce_dtype), _reduce_in)
+            self._ddp.register_comm_hook(getattr(torch, self.wrap.reduce_dtype), reduce_in)
         self._late = self.layout.nests_backward(self.wrap)
         self._trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         self._used: set[str] = set()
@@ -114,7 +118,7 @@ class DataParallel(Replicated):
             self._ddp(lambda: reached.flatten()[:0].sum()).backward()
 
 
-def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     sent = bucket.buffer().to(dtype) / dist.get_world_size()
     work = dist.all_reduce(sent, async_op=True)
     assert work is not None

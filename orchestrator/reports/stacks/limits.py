@@ -29,22 +29,19 @@ def nearest(spec: Spec, stack: str) -> tuple[Spec, list[str]]:
         rewrap("fairscale's wrappers are not exported, so these are torch's.", backend="torch")
     if spec.wrap.order != "inside":
         rewrap("Checkpointing goes inside each FSDP unit, and not outside.", order="inside")
-    if spec.wrap.shard_size and stack != "torch":
-        rewrap(f"Hybrid sharding is not exported for {name}, so this shards over all ranks.", shard_size=None)
+    if spec.wrap.offload_params and stack == "lightning":
+        why = "Lightning moves FSDP2's shards to the GPU, so they are not offloaded, which needs more memory."
+        rewrap(why, offload_params=False)
     mode = MODES[spec.precision]
-    has_hook = stack == "torch" and mode.weights == "float32"  # which only narrows
-    if spec.wrap.shard == "ddp" and spec.wrap.reduce_dtype not in (None, mode.weights) and not has_hook:
+    if spec.wrap.shard == "ddp" and spec.wrap.reduce_dtype not in (None, mode.weights) and stack != "torch":
         rewrap(f"DDP sums the gradients in their own dtype, {mode.weights}.", reduce_dtype=None)
-    if spec.wrap.shard == "fsdp" and stack == "trainer":
-        if mode.autocast and not spec.wrap.param_dtype:
-            rewrap(
-                "Trainer's FSDP always gathers weights in 16 bits, as fsdp-half does.", param_dtype="compute"
-            )
-        if spec.wrap.reduce_dtype not in (None, mode.compute):
-            rewrap(f"Trainer's FSDP always sums gradients in {mode.compute}.", reduce_dtype=None)
-    narrow_weights = mode.weights != "float32"
-    if spec.wrap.shard == "fsdp" and stack in _ON_ACCELERATE and spec.fp32_modules and narrow_weights:
-        changes.append(f"{name}'s FSDP gives all units one dtype, so the fp32 modules get rounded weights.")
-    if spec.train.warmup_steps and stack == "trainer":
+    if spec.frozen_dtype and not mode.autocast and spec.frozen_dtype != mode.weights:
+        changes.append(f"Without autocast, nothing casts frozen weights, so they are in {mode.weights}.")
+        spec = replace(spec, frozen_dtype=None)
+    train = spec.train
+    if train.warmup_steps and stack == "trainer":
         changes.append("Trainer's warm-up starts from a rate of 0, and so one step behind the trial's.")
+    scheduled = train.warmup_steps or train.schedule != "constant"
+    if scheduled and mode.scale_loss and train.optimizer == "adamw-fused" and stack in _ON_ACCELERATE:
+        changes.append(f"{name} does not see a fused optimizer skip a step, so the schedule moves on.")
     return spec, changes

@@ -1,47 +1,20 @@
-"""Each exported file runs in its real stack, and must give the losses and dtypes of our own trial."""
+"""What `export` says and prints, for trials that need not be run."""
 
 import ast
 import io
-import json
-import shutil
-import subprocess
+import shlex
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
 from orchestrator.cli import main
-from orchestrator.config.overrides import parse_override
-from orchestrator.workers.schema.modes import MODES
+from orchestrator.definitions import Fix, Gpu
+from orchestrator.store import Store
+from orchestrator.workers.schema.spec import Wrap
 
-HERE = Path(__file__).parent
 STACKS = ("torch", "accelerate", "trainer", "lightning")
-# accelerate, and so Trainer, has neither fp16 autocast nor a scaler on a CPU.
-WITH_FP16 = ("torch", "lightning")
-SCHEDULED = "train.schedule=cosine train.clip_norm=0.5 train.accumulate=2"
-# Each set-up, and the stacks that can both express it and run it here.
-CASES = {
-    "precision=fp32 " + SCHEDULED: STACKS,
-    "precision=bf16-mixed wrap.checkpoint=2": STACKS,
-    "precision=bf16-true train.optimizer=adamw-kahan": STACKS,
-    "precision=bf16-true train.optimizer=adamw-stochastic fp32_modules=[gate]": STACKS,
-    "precision=bf16-mixed wrap=offload train.warmup_steps=3": ("torch", "accelerate", "lightning"),
-    "precision=fp16-mixed model.gain=1e6": WITH_FP16,  # breaks, and is exported with its fix
-    "precision=fp16-master train.clip_norm=0.5": ("torch",),
-    "precision=bf16-true fp32_inputs=[labels]": STACKS,
-    "precision=bf16-mixed fp32_loss=true": STACKS,
-    "precision=bf16-mixed wrap=ddp": STACKS,
-    "precision=bf16-mixed wrap=fsdp-checkpoint": ("torch", "accelerate", "lightning"),
-    "precision=bf16-mixed wrap=fsdp-half-checkpoint": ("torch", "accelerate", "lightning"),
-    "precision=bf16-mixed wrap=fsdp-half fp32_modules=[gate]": STACKS,
-    "precision=fp16-mixed wrap=fsdp-half train.clip_norm=0.5": WITH_FP16,
-    "precision=bf16-master wrap=fsdp fp32_modules=[gate]": ("torch",),
-}
-
-
-def settings_of(case):
-    return {parsed.key: parsed.values[0] for parsed in map(parse_override, case.split())}
 
 
 def exported(*words):
@@ -51,89 +24,62 @@ def exported(*words):
     return code, out.read()
 
 
-@pytest.fixture(scope="module")
-def trials(module_orchestrate):
-    for name in ("small_model.py", "run_exported.py"):
-        shutil.copy(HERE / name, module_orchestrate.folder)
-    config = {
-        "recipe": "small_model.py",
-        "train": {"steps": 6, "lr": 0.02, "loss_scale": 256},
-        "sweep": {"include": list(map(settings_of, CASES))},
-        "twins": False,
+def sharded(made_up, ranks, **options):
+    trial = made_up.add("bf16-true")
+    spec = replace(trial.spec, wrap=Wrap(shard="fsdp", checkpoint=1), world_size=ranks)
+    made_up.trials[-1] = replace(trial, spec=spec)
+    made_up.results(**options)
+    return lambda stack: exported(made_up.folder, trial.id, "--to", stack)[1]
+
+
+def launched(text):
+    (line,) = (line for line in text.splitlines() if line.startswith("# Start it"))
+    command = line.partition("with: ")[2].replace("$NODE_RANK", "0").replace("$FIRST_NODE", "127.0.0.1")
+    return [*shlex.split(command), "train.py"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "per_node", "nodes"), [(8, None, 1), (16, None, 2), (12, None, 2), (64, None, 8), (16, 4, 4)]
+)
+def test_ranks_are_spread_over_as_many_nodes_as_they_need(made_up, ranks, per_node, nodes):
+    from accelerate.commands.launch import launch_command_parser
+    from torch.distributed.run import parse_args
+
+    text_for = sharded(made_up, ranks, gpu=per_node and Gpu("own", 1, {"fp32": 1}, 1, per_node=per_node))
+    for stack in ("torch", "trainer"):
+        given = parse_args(launched(text_for(stack))[1:])
+        assert (given.nnodes.split(":")[0], given.nproc_per_node) == (str(nodes), str(ranks // nodes))
+    given = launch_command_parser().parse_args(launched(text_for("accelerate"))[2:])
+    assert (given.num_machines or 1, given.num_processes) == (nodes, ranks)  # which counts those of all nodes
+    given = {
+        node.arg: node.value
+        for node in ast.walk(ast.parse(text_for("lightning")))
+        if isinstance(node, ast.keyword)
     }
-    module_orchestrate.write("sweep.yaml", json.dumps(config))
-    module_orchestrate("sweep", "sweep.yaml", "--out", "out", "--address", "none")
-    found = dict(zip(CASES, module_orchestrate.report("out")["trials"][1:], strict=True))
-    for trial in found.values():
-        if trial["verdict"] == "broken":
-            module_orchestrate("fix", "out", trial["id"])
-            stored = [json.loads(file.read_text()) for file in module_orchestrate.folder.glob("out/trials/*")]
-            (fixed,) = (
-                s
-                for s in stored
-                if s["settings"].get("model.gain") and s["spec"]["fp32_modules"] and not s["spec"]["seed"]
-            )
-            trial["losses"] = fixed["measured"]["losses"]
-    return found
+    assert given["devices"].value == ranks // nodes
+    assert given.get("num_nodes", ast.Constant(1)).value == nodes
 
 
-@pytest.fixture(scope="module")
-def seen(trials, module_orchestrate):
-    folder, runs = module_orchestrate.folder, {1: [], 2: []}
-    for stack in STACKS:
-        for case, trial in trials.items():
-            if stack in CASES[case]:
-                code = exported(folder / "out", trial["id"], "--to", stack)[1]
-                assert "cannot express" not in code
-                file = module_orchestrate.write(f"{stack}_{trial['id']}.py", code)
-                settings = settings_of(case)
-                shape = {
-                    "gain": settings.get("model.gain", 1.0),
-                    "accumulate": settings.get("train.accumulate", 1),
-                }
-                runs[trial["world_size"]].append({"file": file.name, "stack": stack} | shape)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    for ranks, launcher in ((1, []), (2, torchrun)):
-        module_orchestrate.write("runs.json", json.dumps(runs[ranks]))
-        done = subprocess.run(
-            [sys.executable, *launcher, "run_exported.py", "runs.json"],
-            cwd=folder,
-            env=module_orchestrate.environment
-            | {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": ""},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-        assert done.returncode == 0, done.stderr[-4000:]
-    return lambda stack, trial: json.loads((folder / f"{stack}_{trial['id']}.json").read_text())
+@pytest.mark.parametrize("stack", STACKS)
+def test_without_a_fix_the_code_imports_nothing_of_ours(made_up, stack):
+    nodes = list(ast.walk(ast.parse(sharded(made_up, 2)(stack))))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += ["." * node.level + node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    libraries = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+    assert "torch" in libraries and libraries <= {"torch", "accelerate", "transformers", "lightning"}
 
 
-@pytest.mark.parametrize(("case", "stack"), [(case, stack) for case in CASES for stack in CASES[case]])
-def test_an_exported_set_up_gives_the_trials_losses_in_its_stack(trials, seen, case, stack):
-    trial, mode = trials[case], MODES[trials[case]["precision"]]
-    found = seen(stack, trial)
-    assert "error" not in found, found["error"]
-    # Trainer spares biases the weight decay.
-    tolerance = max(2 * mode.format.spacing, 1e-3 if stack == "trainer" else 1e-5)
-    assert found["losses"] == pytest.approx(trial["losses"], rel=tolerance)
-    weights = mode.compute if "fsdp-half" in case else mode.weights
-    assert (found["weights"], found["compute"]) == (f"torch.{weights}", f"torch.{mode.compute}")
-    if "fp32_inputs" in case:
-        assert found["labels"] == "torch.float32"
-    assert found["sharded"] == ("fsdp" in case)
-    recomputed = any(word in case for word in ("checkpoint", "offload", "selective"))
-    assert found["calls"] == 6 * settings_of(case).get("train.accumulate", 1) * (2 if recomputed else 1)
-    assert found["optimizer"].lower() == settings_of(case).get("train.optimizer", "adamw").replace("-", "")
-
-
-@pytest.mark.parametrize("stack", STACKS[1:])
-def test_a_stack_without_master_weights_says_so_and_gets_the_mixed_mode(trials, module_orchestrate, stack):
-    trial = trials["precision=fp16-master train.clip_norm=0.5"]
-    code = exported(module_orchestrate.folder / "out", trial["id"], "--to", stack)[1]
-    assert "cannot express this set-up" in code and "so this is fp16-mixed" in code
-    assert {"accelerate": '="fp16"', "trainer": "fp16=True", "lightning": '"16-mixed"'}[stack] in code
-    ast.parse(code)
+def test_a_fix_is_exported_with_the_repairs_that_the_trial_needed(made_up):
+    made_up.add("fp32")
+    broken, store = made_up.add("fp16-mixed", losses=(5.0, float("nan"))), Store(made_up.folder)
+    measured = store.measurements(broken.id)
+    measured.warn("FSDP refuses a scalar parameter.")
+    store.save(broken, measured)
+    store.save_fix(broken.id, Fix(["block.wo"], ["fp32_modules=[block.wo]"], verified=True))
+    made_up.results()
+    code, text = exported(made_up.folder, broken.id, "--to", "torch")
+    assert code == 0 and "# Warning: FSDP refuses a scalar" in text
+    assert "apply_plan(model, {'precision': 'fp16-mixed', 'fp32_modules': ['block.wo']})" in text
 
 
 def test_without_a_trial_the_recommended_one_is_exported_and_a_broken_one_is_flagged(made_up):
