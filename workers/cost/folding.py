@@ -98,10 +98,14 @@ def _kinds(model: nn.Module, blocks: list[nn.Module], spec: Spec) -> dict[nn.Mod
         if not all(block in place for block in members) or _shares_weights(model, members):
             continue
         kinds: dict[Hashable, list[int]] = defaultdict(list)
+        # The backward pass may end in the first block that trains, which then works unlike its like.
+        first_trained = next((b for b in members if any(p.requires_grad for p in b.parameters())), None)
         for index, build in list(enumerate(_builds(members)))[1:-1]:
             block = members[index]
             checkpointed = bool(every) and place[block] % every == 0
-            kinds[build, checkpointed, _matches(block, names[block], globs)].append(index)
+            kinds[build, checkpointed, block is first_trained, _matches(block, names[block], globs)].append(
+                index
+            )
         found[members] = list(kinds.values())
     return found
 

@@ -165,11 +165,12 @@ class Timeline(StorageCounter):
         """What is alive now counts as alive for good."""
         self._alive.clear()
 
-    def spans(self, life: Life) -> Iterator[tuple[int, int, float]]:
+    def spans(self, life: Life, goes_back_first: bool = False) -> Iterator[tuple[int, int, float]]:
         """From when to when the whole model holds how many bytes, for one storage of the folded one.
 
         The blocks that were left out follow their stand-in in the forward pass, and so precede it in the
-        backward pass. Each would leave behind what the stand-in leaves for longer than its neighbour runs.
+        backward pass, unless it `goes_back_first`. Each would leave behind what the stand-in leaves for
+        longer than its neighbour runs.
         """
         index = life.visit if life.input_of is None else life.input_of
         visit = self.visits[index]
@@ -182,14 +183,28 @@ class Timeline(StorageCounter):
         if not others or life.died < self._end_of_next_block(index):
             return
         if visit.phase == "backward":
-            yield visit.start, life.died, life.size * others
+            # FSDP holds one flat buffer of a kind at a time. It frees that late where a block's input needs
+            # no gradient, as that block then reduces only at the end of the pass.
+            if len(life.shape) > 1 or life.died == _FOREVER:
+                yield (
+                    self._gone_back(visit) if goes_back_first else visit.start,
+                    life.died,
+                    life.size * others,
+                )
             return
         back = next((i for i, v in enumerate(self.visits) if i > index and _goes_back(v, visit)), _FOREVER)
         # The ops between blocks run for the skipped ones too, so what those ops keep is there already.
         if self.visits[life.visit].block is None and life.died > self._start(back + 1):
             return
         ends = life.died if life.died == _FOREVER else min(life.died, self._start(back))
+        if goes_back_first and ends == self._start(back):
+            ends = self._gone_back(visit)
         yield self._start(index + 1), ends, life.size * others
+
+    def _gone_back(self, visit: Visit) -> int:
+        """When the backward pass has left the visit's block."""
+        last = max((i for i, other in enumerate(self.visits) if _goes_back(other, visit)), default=_FOREVER)
+        return self._start(last + 1)
 
     def _start(self, index: int) -> int:
         return self.visits[index].start if index < len(self.visits) else _FOREVER

@@ -157,7 +157,13 @@ class Tracer(StepHooks):
         return shape[-1] != shape[-2] and tuple(sorted(shape)) not in of_weights
 
     def _held(self, lives: list[Life]) -> list[float]:
-        return levels([span for life in lives for span in self._timeline.spans(life)], self._timeline.clock)
+        """Of like blocks, the first to go back holds the most activations, and the last the most gradients."""
+        timeline = self._timeline
+        first, last = (
+            levels([span for life in lives for span in timeline.spans(life, goes_back_first)], timeline.clock)
+            for goes_back_first in (True, False)
+        )
+        return list(map(max, first, last))
 
     def _is_like_logits(self, life: Life) -> bool:
         shape, visit = self._timeline.tally.output_shape, self._timeline.visits[life.visit]
