@@ -7,6 +7,7 @@ from pathlib import Path
 from ..config.identity import Namer, input_paths
 from ..config.overrides import parse_override
 from ..config.question import Question, as_chosen, load_question
+from ..config.revisions import model_named_in
 from ..definitions import Sweep, Trial
 from ..judging.budget import usable_bytes
 from ..judging.cost.forecasts import forecast_of
@@ -38,8 +39,9 @@ def run(arguments: Namespace) -> int:
 
 def _rows(question: Question, sweep: Sweep) -> list[Row]:
     trials, namer = [trial for trial in sweep.trials if not trial.added], Namer(sweep)
+    unread = list(map(_with_weights_unread, trials))
     request = PlanRequest(
-        [trial.spec for trial in trials],
+        [trial.spec for trial in unread],
         usable_bytes(sweep.memory) if sweep.memory else None,
         finds_largest_batch=not question.chooses_accumulation,
         chooses_accumulation=question.chooses_accumulation,
@@ -47,16 +49,24 @@ def _rows(question: Question, sweep: Sweep) -> list[Row]:
     )
     rows = []
     with Here(sweep, device="cpu") as here:
-        inspection.say_notes(inspection.look(trials, here))
+        inspection.say_notes(inspection.look(unread, here))
         for found in traced(request, here):
             trial = trials[found.index]
-            if found.spec != trial.spec:
-                trial = namer.named(replace(as_chosen(trial, found.spec), twin=None))
+            if (chosen := replace(found.spec, model=trial.spec.model)) != trial.spec:
+                trial = namer.named(replace(as_chosen(trial, chosen), twin=None))
             trial = replace(trial, forecast=forecast_of(trial.spec, found.prediction, sweep.gpu))
             rows.append((found.index, Row(trial, found.prediction, sweep)))
             if question.of_a_recipe or sweep.gpu:
                 say(row_in_brief(rows[-1][1]))
     return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
+
+
+def _with_weights_unread(trial: Trial) -> Trial:
+    """Sizes come from a model's config, so that planning a large one downloads and loads nothing large."""
+    model = trial.spec.model
+    if not model_named_in(trial.spec) or model.get("weights") not in (None, "pretrained"):
+        return trial
+    return replace(trial, spec=replace(trial.spec, model=model | {"weights": "unread"}))
 
 
 def _check_command(trial: Trial, overrides: list[str]) -> list[str]:

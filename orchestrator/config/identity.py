@@ -17,6 +17,7 @@ from ..store import INDEX, LOCK
 from ..workers.schema import serial
 from ..workers.schema.spec import Spec, Train, Wrap
 from .paths import INPUT_KEYS, WEIGHT_KEYS
+from .revisions import commit_of, hub_keys
 from .sources import sources_of
 from .specs import twin_of
 
@@ -37,7 +38,7 @@ def input_paths(spec: Spec) -> dict[str, str]:
 
 
 def with_digests(sweep: Sweep) -> Sweep:
-    """Adds a digest for each recipe and input that is on this machine and has none yet."""
+    """Adds a digest for each recipe and input that this machine can reach and has none yet."""
     digests, sources = dict(sweep.digests), dict(sweep.sources)
     for spec in (trial.spec for trial in sweep.trials):
         if spec.recipe not in digests:
@@ -47,6 +48,9 @@ def with_digests(sweep: Sweep) -> Sweep:
         for path in input_paths(spec).values():
             if path not in digests and Path(path).exists():
                 digests[path] = digest_of(Path(path))
+    for key in {key for trial in sweep.trials for key in hub_keys(trial.spec).values()} - set(digests):
+        if commit := commit_of(key):
+            digests[key] = commit
     return replace(sweep, digests=digests, sources=sources)
 
 
@@ -155,6 +159,9 @@ class Namer:
                 content["recipe"].append(digests.get(path))
             elif path in digests:
                 content[section] = content[section] | {name: [Path(path).name, digests[path]]}
+        # The commit stands for a branch or tag, so that pinning a model where it is keeps its results.
+        if commits := {role: digests[key] for role, key in hub_keys(spec).items() if key in digests}:
+            content["model"] = content.get("model", {}) | commits
         return replace(trial, id=_hash([content, trial.wrap, self._sweep.machine])[:_ID_LENGTH])
 
 

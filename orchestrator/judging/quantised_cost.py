@@ -16,7 +16,7 @@ class Kernels:
 # Tensorwise runs at the data sheets' rate. Rowwise and mxfp8 are fitted to torchao's Llama-3-8B runs.
 KERNELS = {
     "fp8-tensorwise": Kernels(2.0, 3.0, 4, (8, 9), "Ada, Hopper or Blackwell"),
-    "fp8-rowwise": Kernels(1.5, 3.5, 4, (9, 0), "Hopper or Blackwell"),
+    "fp8-rowwise": Kernels(1.5, 3.5, 4, (8, 9), "Ada, Hopper or Blackwell"),
     "mxfp8": Kernels(1.8, 3.0, 2, (10, 0), "Blackwell"),
     "nvfp4": Kernels(3.0, 3.5, 4, (10, 0), "Blackwell"),  # a guess: there is no run to fit it to
 }

@@ -7,6 +7,7 @@ transformers. The sweep folder lists the ids that each lineage has had.
 from dataclasses import replace
 from pathlib import Path
 
+from ..config import revisions
 from ..config.identity import Namer, installed_version, with_library
 from ..config.sources import sources_of
 from ..definitions import Sweep, Trial
@@ -19,7 +20,11 @@ class Lineages:
     def __init__(self, sweep: Sweep, store: Store) -> None:
         self._store = store
         machine = replace(sweep.machine, torch_version="")
-        self._namer = Namer(replace(sweep, digests=sweep.digests | sweep.sources, machine=machine))
+        digests = sweep.digests | sweep.sources
+        self._namer = Namer(replace(sweep, digests=digests, machine=machine))
+        # Up to release 0.2, no id held the commit of a model on the hub.
+        digests = {key: digest for key, digest in digests.items() if not key.startswith(revisions.PREFIX)}
+        self._earlier_namer = Namer(replace(sweep, digests=digests, machine=machine))
 
     def note(self, trials: list[Trial]) -> dict[str, list[str]]:
         """Lists those that keep checkpoints. Returns for each one's id the others that it has had."""
@@ -32,9 +37,19 @@ class Lineages:
             known[key] = sorted({*known.get(key, ()), trial_id})
         if known != stored:
             self._store.save_lineages(known)
+        earlier = {t.id: known.get(self._earlier_namer.named(t).id, []) for t in trials if t.id in keys}
         return {
-            trial_id: [other for other in known[key] if other != trial_id] for trial_id, key in keys.items()
+            trial_id: sorted({*known[key], *earlier[trial_id]} - {trial_id}) for trial_id, key in keys.items()
         }
+
+
+def say_changes_on_the_hub(earlier: Sweep, sweep: Sweep) -> None:
+    for key, commit in earlier.digests.items():
+        if key.startswith(revisions.PREFIX) and sweep.digests.get(key, commit) != commit:
+            say(
+                f"{key.removeprefix(revisions.PREFIX)} has changed since this folder's last run, so its "
+                f"trials start afresh. To go on with the earlier model, set model.revision={commit}."
+            )
 
 
 def note_unlisted(earlier: Sweep, sweep: Sweep, store: Store) -> None:

@@ -64,17 +64,24 @@ def choose_task(pretrained: Pretrained, config: Config) -> Choice:
             f"{pretrained.name} is a {family} model. hf: trains these tasks: {', '.join(TASKS)}. "
             "For another, write a recipe (`orchestrate init`)."
         )
+    if possible[0] in TEXT_TASKS and pretrained.is_unread and not pretrained.has_weights():
+        guess = "embedding" if possible[0] == "masked" and _has_no_head(saved_as) else possible[0]
+        return Choice(guess, "a guess, as only its weights would tell; model.task sets it")
     if possible[0] not in TEXT_TASKS or not pretrained.has_weights():
         return Choice(possible[0], f"the usual task of a {family} model")
     for task in possible:
         if _holds(pretrained, model_config, task):
             return Choice(task, "the checkpoint holds its head")
-    if saved or all(name.endswith("Model") for name in saved_as):
+    if saved or _has_no_head(saved_as):
         return Choice("embedding", "the checkpoint holds no head")
     raise InputError(
         f"{pretrained.name} was saved as {saved_as[0]}, a task that hf: does not train. To train its body "
         f"with a new head or none, set model.task to one of {', '.join([*possible, 'embedding'])}."
     )
+
+
+def _has_no_head(architectures: list[str]) -> bool:
+    return all(name.endswith("Model") for name in architectures)
 
 
 def _has_head(model_config: PreTrainedConfig, task: str) -> bool:

@@ -36,9 +36,15 @@ class Pretrained:
     def __init__(self, name: str, config: Config) -> None:
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
         self._trusted = options.flag(config, "model.trust_remote_code", False)
-        self.is_random = (
+        self.is_unread = options.text(config, "model.weights") == "unread"  # which only `plan` sets
+        self.is_random = not self.is_unread and (
             options.choice(config, "model.weights", ("pretrained", "random"), "pretrained") == "random"
         )
+        # A tokenizer from elsewhere has revisions of its own.
+        is_the_model = name == (options.text(config, "model.pretrained") or name)
+        self._revision = options.text(config, "model.revision") if is_the_model else None
+        if self._revision and Path(self.name).is_dir():
+            raise InputError(f"model.revision is for a model on the hub, and {self.name} is a folder.")
 
     @classmethod
     def named_in(cls, config: Config, key: str = "model.pretrained") -> "Pretrained | None":
@@ -46,7 +52,7 @@ class Pretrained:
         return cls(name, config) if name else None
 
     def config(self, *model_types: str) -> PreTrainedConfig:
-        found = _load(AutoConfig, self.name, self._trusted)
+        found = _load(AutoConfig, self.name, self._trusted, revision=self._revision)
         if model_types and found.model_type not in model_types:
             raise InputError(
                 f"{self.name} is a {found.model_type} model, not {' or '.join(model_types)}. "
@@ -57,7 +63,7 @@ class Pretrained:
     def model_type(self) -> str | None:
         """Also of the recipes' own models, which AutoConfig does not know."""
         with _explained(self.name):
-            stored = PreTrainedConfig.get_config_dict(self.name)[0]
+            stored = PreTrainedConfig.get_config_dict(self.name, revision=self._revision)[0]
         return stored.get("model_type")
 
     def own_config(self, config_class: Any) -> Any:
@@ -65,18 +71,22 @@ class Pretrained:
             raise InputError(
                 f"{self.name} must hold weights that this recipe saved, but its model type is {found}."
             )
-        return _load(config_class, self.name, self._trusted)
+        return _load(config_class, self.name, self._trusted, revision=self._revision)
 
     def has_weights(self) -> bool:
         """Whether there are weights to load, and the user wants them."""
         folder = Path(self.name)
-        is_bare = folder.is_dir() and not any(file.suffix in WEIGHT_SUFFIXES for file in folder.iterdir())
-        return not (self.is_random or is_bare)
+        if not folder.is_dir():
+            return not (self.is_random or self.is_unread)
+        return not self.is_random and any(file.suffix in WEIGHT_SUFFIXES for file in folder.iterdir())
 
     def model(self, model_class: Any, model_config: PreTrainedConfig, **arguments: Any) -> PreTrainedModel:
         """In fp32. Its `new_modules` name those with weights that the checkpoint does not give."""
         model: Any
-        if self.has_weights():
+        if self.is_unread:
+            new_modules = self.lacking(model_class, model_config) if self.has_weights() else []
+            model = self._from_config(model_class, model_config)
+        elif self.has_weights():
             model, new_modules = self._loaded(model_class, model_config, dtype=torch.float32, **arguments)
         elif self.is_random or _weights_have_no_storage():
             model, new_modules = self._from_config(model_class, model_config), []
@@ -104,7 +114,7 @@ class Pretrained:
         if named := stored.get("dtype") or stored.get("torch_dtype"):
             return HALF_DTYPES.get(str(named))
         shards = (self.json("model.safetensors.index.json") or {}).get("weight_map", {}).values()
-        if (path := _file(self.name, min(shards, default="model.safetensors"))) is None:
+        if (path := self.file(min(shards, default="model.safetensors"))) is None:
             return None
         with safetensors.safe_open(path, "pt") as weights:
             dtypes = (weights.get_slice(key).get_dtype() for key in weights.offset_keys())
@@ -112,7 +122,7 @@ class Pretrained:
 
     def file(self, file_name: str) -> Path | None:
         """One of the model's files, or None if it has none of that name."""
-        return _file(self.name, file_name)
+        return _file(self.name, file_name, self._revision)
 
     def json(self, file_name: str) -> Any:
         path = self.file(file_name)
@@ -128,6 +138,7 @@ class Pretrained:
                 model_class,
                 self.name,
                 self._trusted,
+                revision=self._revision,
                 config=model_config,
                 output_loading_info=True,
                 **arguments,
@@ -158,12 +169,16 @@ class Pretrained:
     def optional_tokenizer(self) -> Any:
         """Its own, or else the one with which a trial trained it."""
         name = self.name if self.has(*TOKENIZER_FILES) else self.recorded_tokenizer()
-        if not name or _is_learnt(name) or not any(_file(name, file) for file in TOKENIZER_FILES):
+        if not name or _is_learnt(name):
+            return None
+        revision = self._revision if name == self.name else None
+        if not any(_file(name, file, revision) for file in TOKENIZER_FILES):
             return None
         # Without the library, transformers blames the config, or asks for another one.
-        if not _file(name, "tokenizer.json") and any(_file(name, file) for file in SENTENCEPIECE_FILES):
+        is_fast = _file(name, "tokenizer.json", revision)
+        if not is_fast and any(_file(name, file, revision) for file in SENTENCEPIECE_FILES):
             extras.require("sentencepiece", f"The tokenizer of {name}")
-        return _load_once(transformers.AutoTokenizer, name, self._trusted)
+        return _load_once(transformers.AutoTokenizer, name, self._trusted, revision=revision)
 
     def recorded_tokenizer(self) -> str | None:
         stored = (self.json("config.json") if Path(self.name).is_dir() else None) or {}
@@ -173,15 +188,17 @@ class Pretrained:
     def feature_extractor(self) -> Any:
         if not self.has("preprocessor_config.json", "processor_config.json"):
             return None
-        return _load_once(transformers.AutoFeatureExtractor, self.name, self._trusted)
+        return _load_once(
+            transformers.AutoFeatureExtractor, self.name, self._trusted, revision=self._revision
+        )
 
     def image_processor(self) -> Any:
         if not self.has("preprocessor_config.json", "processor_config.json"):
             return None
-        return _load_once(transformers.AutoImageProcessor, self.name, self._trusted)
+        return _load_once(transformers.AutoImageProcessor, self.name, self._trusted, revision=self._revision)
 
     def has(self, *file_names: str) -> bool:
-        return any(_file(self.name, file_name) for file_name in file_names)
+        return any(map(self.file, file_names))
 
 
 def tokenizer_for(config: Config, pretrained: Pretrained | None) -> Any:
@@ -228,17 +245,17 @@ def _weights_have_no_storage() -> bool:
     return probe.get_parameter("weight").is_meta
 
 
-def _file(name: str, file_name: str) -> Path | None:
+def _file(name: str, file_name: str, revision: str | None) -> Path | None:
     if not Path(name).is_dir():
-        return _hub_file(name, file_name)
+        return _hub_file(name, file_name, revision)
     path = Path(name) / file_name
     return path if path.is_file() else None
 
 
 @lru_cache
-def _hub_file(name: str, file_name: str) -> Path | None:
+def _hub_file(name: str, file_name: str, revision: str | None) -> Path | None:
     try:
-        path = transformers.utils.cached_file(name, file_name)
+        path = transformers.utils.cached_file(name, file_name, revision=revision)
     except (OSError, ValueError):
         return None
     return Path(path) if path else None

@@ -1,8 +1,11 @@
 """Memory as it is measured, against closed forms, and as it is predicted, against the measurement."""
 
 import json
+from dataclasses import replace
 
 import pytest
+
+from orchestrator.workers.schema.spec import Train, Wrap
 
 WIDTH, LAYERS = 64, 8
 WEIGHT_BYTES = 4 * 2 * WIDTH**2 * LAYERS
@@ -190,6 +193,37 @@ def test_experts_multiply_each_token_as_often_as_it_is_routed(from_config, plan_
     of_experts = [p.flops * p.count for p in predicted.workload.forward.products if p.kind == "experts"]
     assert sum(of_experts) == 4 * 2 * (2 * 128 * 2) * 3 * 64 * 32
     assert predicted.logit_bytes == 3 * 4 * 2 * 128 * 1000  # log-probabilities, and two fp32 gradients
+
+
+def test_eight_stacked_experts_are_shared_out_over_64_ranks_and_48_are_told_why_not(
+    from_config, plan_in_process
+):
+    mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+    mixtral |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32000}
+    mixtral |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    spec = from_config("bf16-mixed", 1024, **mixtral)
+    wrap = Wrap(shard="fsdp", param_dtype="compute", checkpoint=1)
+    on_64, on_48 = (
+        plan_in_process(replace(spec, wrap=wrap, world_size=ranks, train=Train(steps=1, batch_size=ranks)))
+        for ranks in (64, 48)
+    )
+    assert on_64.memory.parameter_bytes == pytest.approx(4 * 46.7e9 / 64, rel=0.001)
+    assert on_64.memory.peak_bytes < 40e9
+    assert "divide no dimension" not in str(on_64.assumptions)
+    assert "48 ranks divide no dimension of model.layers.0.mlp.experts" in on_48.assumptions[-1]
+
+
+@pytest.mark.parametrize(
+    ("preset", "train"),
+    [("fsdp", {}), ("fsdp", {"accumulate": 2, "optimizer": "adamw-fused"}), ("fsdp-offload", {})],
+)
+def test_the_plan_holds_under_fsdp_where_weights_outweigh_activations_and_the_input_has_no_gradient(
+    preset, train, make_spec, shape, run_on_ranks, plan_in_process
+):
+    model, train = {"width": WIDTH, "layers": LAYERS}, {"batch_size": 32, "steps": 1} | train
+    spec = make_spec(shape("Wide"), "fp32", preset, model=model, train=train)
+    measured = run_on_ranks(spec).memory
+    assert plan_in_process(spec).memory.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.01)
 
 
 LOOP_OVER_EXPERTS = """

@@ -22,6 +22,7 @@ from ..schema.messages import PlanRequest, Prediction
 from ..schema.spec import SELECTIVE, Spec
 from ..training import assembly
 from ..wrapping.parallel import Replicated, Unsharded
+from ..wrapping.placement import MOST_PADDING
 from ..wrapping.skeleton import build_skeleton
 from . import folding
 from .largest_batch import most_units
@@ -150,6 +151,7 @@ class Planner:
         assumptions = [EVEN_ROUTING] if weightless.routed else []
         if unfused:
             assumptions.append(f"CUDA fuses no attention of {unfused[0]}, so it keeps all the scores.")
+        assumptions += _about_padding(model, spec)
         return replace(found, prediction=replace(found.prediction, assumptions=assumptions))
 
     def _fitted(self, spec: Spec, source: _Source, tracer: Tracer) -> _Found:
@@ -186,6 +188,18 @@ class Planner:
             trace.memory(micro_batches), batch.rows or None, largest, "", trace.logit_bytes, workload
         )
         return _Found(spec, prediction, trace.least_bytes)
+
+
+def _about_padding(model: nn.Module, spec: Spec) -> Iterator[str]:
+    ranks = spec.wrap.shard_size or spec.world_size
+    shards = {name: p for name, p in model.named_parameters() if tensors.is_sharded(p)}
+    excess = {name: tensors.local(p).numel() * ranks - p.numel() for name, p in shards.items()}
+    if sum(excess.values()) > MOST_PADDING * sum(p.numel() for p in shards.values()):
+        name = max(excess, key=excess.__getitem__)
+        yield (
+            f"{ranks} ranks divide no dimension of {name}, {list(shards[name].shape)}, so FSDP pads it. "
+            "Choose a world_size or wrap.shard_size that divides one."
+        )
 
 
 def _divisors(rows: int, fewest: int) -> list[int]:

@@ -157,7 +157,7 @@ class Tracer(StepHooks):
         return shape[-1] != shape[-2] and tuple(sorted(shape)) not in of_weights
 
     def _held(self, lives: list[Life]) -> list[float]:
-        """Of like blocks, the first to go back holds the most activations, and the last the most gradients."""
+        """Of like blocks, the first to go back holds most activations, and the last most gradients."""
         timeline = self._timeline
         first, last = (
             levels([span for life in lives for span in timeline.spans(life, goes_back_first)], timeline.clock)

@@ -3,11 +3,11 @@
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-_MOST_PADDING = 1 / 8  # less is not worth the copy that FSDP2 makes to gather along another dimension
+MOST_PADDING = 1 / 8  # less is not worth the copy that FSDP2 makes to gather along another dimension
 
 
 def placement(weight: Tensor, ranks: int) -> Shard:
     """Splits the first dimension, unless it is too short to share out, as eight experts are over 64 ranks."""
     rows = weight.size(0)
     even = [dim for dim in range(1, weight.dim()) if weight.size(dim) % ranks == 0]  # FSDP2 pads no other
-    return Shard(even[0] if even and -rows % ranks > _MOST_PADDING * rows else 0)
+    return Shard(even[0] if even and -rows % ranks > MOST_PADDING * rows else 0)

@@ -5,6 +5,9 @@ import shlex
 
 import pytest
 
+from orchestrator.config.loading import load_check
+from orchestrator.judging.cost.step_time import lacks
+
 MODEL = """
 import torch
 from torch import nn
@@ -49,3 +52,10 @@ def test_a_plan_finds_the_least_checkpointing_that_fits_and_ranks_by_gpu_hours(o
     order = [(not trial["fits"], trial["metrics"]["gpu_cost"]) for trial in plan["trials"]]
     assert order == sorted(order) and plan["cheapest"] == plan["trials"][0]["id"]
     assert plan["cheapest"] in orchestrate(*shlex.split(plan["prove_with"])[1:], "--dry-run").stdout
+
+
+def test_ada_cards_have_rowwise_fp8_and_a_card_has_more_memory_than_its_label_in_decimal():
+    for name in ("l40s", "rtx4090"):
+        sweep = load_check("clip", [f"gpu={name}", "precision=fp8-rowwise,mxfp8"])
+        assert [bool(lacks(trial.spec, sweep.gpu)) for trial in sweep.trials] == [False, True]
+    assert load_check("clip", ["gpu=h100"]).memory == 85_520_809_984  # as the card itself reports it
