@@ -7,7 +7,7 @@ from ..recipes import catalog
 from ..workers.schema.spec import Spec
 
 PREFIX = "hub:"  # of their keys among a sweep's digests
-_ONE_OF_ITS_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_ONE_OF_ITS_FILES = ("config.json", "tokenizer_config.json")
 
 
 def model_named_in(spec: Spec) -> str | None:

@@ -9,10 +9,11 @@ from huggingface_hub import constants
 from orchestrator.config.identity import identified, with_digests
 from orchestrator.config.loading import load_check
 from orchestrator.definitions import Machine
+from orchestrator.running.console import progress_on_stderr
 from orchestrator.running.lineage import Lineages, say_changes_on_the_hub
 from orchestrator.store import Store
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD, NEW = "a1b2c3d4e5" * 4, "f6e5d4c3b2" * 4
 
 
 @pytest.fixture
@@ -48,12 +49,13 @@ def test_a_model_or_tokenizer_that_changes_on_the_hub_makes_another_trial(push, 
     assert sweep_of(*words).trials[0].id != before
 
 
-def test_pinning_the_earlier_commit_as_the_message_says_keeps_the_trial(push, capfd):
+def test_pinning_the_earlier_commit_as_the_message_says_keeps_the_trial(push, capsys):
     push(OLD)
     before = sweep_of("hf:own/model")
     push(NEW)
-    say_changes_on_the_hub(before, sweep_of("hf:own/model"))
-    override = capfd.readouterr().err.split()[-1].rstrip(".")
+    with progress_on_stderr():
+        say_changes_on_the_hub(before, sweep_of("hf:own/model"))
+    override = capsys.readouterr().err.split()[-1].rstrip(".")
     assert sweep_of("hf:own/model", override).trials[0].id == before.trials[0].id
 
 
