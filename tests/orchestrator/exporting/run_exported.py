@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+from argparse import Namespace
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
@@ -24,7 +25,7 @@ import torch.distributed as dist
 import torchao_on_a_cpu
 from transformers import Trainer  # noqa: F401
 
-from orchestrator.cli import main
+from orchestrator.commands import export
 from orchestrator.config.specs import trial_at
 from orchestrator.definitions import Sweep
 from orchestrator.store import Store
@@ -42,6 +43,7 @@ def lift_needs_for_a_gpu():
         start_state(state, *args, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
             if state._mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(state._mixed_precision)
 
@@ -114,7 +116,7 @@ def run_trial(case, ranks, folder):
 
 def printed(folder, stack):
     with redirect_stdout(io.TextIOWrapper(io.BytesIO())) as out:
-        main(["export", str(folder), "abcd", "--to", stack])
+        export.run(Namespace(folder=folder, trial="abcd", to=stack))
     out.seek(0)
     return out.read()
 

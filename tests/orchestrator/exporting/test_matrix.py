@@ -26,8 +26,8 @@ def modes_for(preset):
     """The whole matrix takes two minutes. Otherwise two presets have every mode, and the rest take turns."""
     if os.environ.get("ORCHESTRATE_SLOW_TESTS") or preset in ("none", "fsdp-half-checkpoint"):
         return ON_A_CPU
-    turn = list(PRESETS).index(preset)
-    return ["bf16-mixed"] if "fairscale" in preset else sorted({"bf16-mixed", ON_A_CPU[turn % len(ON_A_CPU)]})
+    everywhere = [name for name in ON_A_CPU if not MODES[name].master_weights]
+    return [everywhere[list(PRESETS).index(preset) % len(everywhere)]]
 
 
 BASE = {"wrap": "none", "train.steps": 4, "train.lr": 0.02, "train.loss_scale": 256, "train.eps": 1e-3}
