@@ -222,6 +222,9 @@ class Watch(StepHooks):
             if not optional or self.measured.check(probe.check).reason == NO_TURN:
                 self.measured.mark(Check(probe.check, State.SKIPPED, str(reason)))
             return
+        if not probe.applies():  # which only its look could tell
+            self.measured.checks = [check for check in self.measured.checks if check.name != probe.check]
+            return
         self.measured.mark(Check(probe.check, State.PASSED))
         for each in found:
             if isinstance(each, str):
@@ -255,3 +258,7 @@ class Watch(StepHooks):
         self.measured.mark(Check(FINITE, State.PASSED))
         names = [FINITE, *(probe.check for probe in self._probes if probe.check)]
         measured.checks = list(map(measured.check, dict.fromkeys(names)))
+        if subject.recorded and self.schedule.rhythms:
+            measured.checks += subject.recorded.checks
+            for finding in subject.recorded.findings:
+                measured.find(finding)
