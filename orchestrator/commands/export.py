@@ -54,6 +54,8 @@ def _doubt(result: Result) -> str:
         return f"Trial {result.trial.id} is {result.verdict}, and has no fix."
     if result.outlook:
         return f"Trial {result.trial.id} is not expected to hold in a longer run, and has no fix."
-    if result.unseen:
-        return f"Trial {result.trial.id} skipped the check {' '.join(skipped_checks(result.unseen))}"
+    if result.departs_from_its_script:
+        return f"Trial {result.trial.id} does not give the script's own losses."
+    if result.doubts:
+        return f"Trial {result.trial.id} skipped the check {' '.join(skipped_checks(result.doubts))}"
     return ""

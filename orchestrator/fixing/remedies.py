@@ -59,7 +59,7 @@ _PHRASES = {
     "train.loss_scale": "start the loss scale at {:g}",
     "train.optimizer": "use {}, which keeps the updates that rounding would lose",
 }
-BEYOND_PRECISION = {
+BEYOND_PRECISION: dict[str, str] = {
     Kind.RECOMPUTE_MISMATCH: "No change of precision helps, as the block computes something else when it is "
     "run again. Make it draw from torch's global generator and keep no state, or leave it out of blocks().",
     Kind.SHARD_MISMATCH: "No change of precision helps, as the ranks compute different models. Make that "

@@ -18,7 +18,7 @@ from ..store import Store
 from ..workers.schema.vocabulary import Status
 from . import inspection, prediction, searching
 from .console import say
-from .lineage import note_unlisted
+from .lineage import note_unlisted, say_changes_on_the_hub
 from .progress import Progress
 from .training import Training, is_settled, is_stale
 
@@ -45,6 +45,7 @@ def run_sweep(sweep: Sweep, store: Store, executor: Executor, with_report: bool 
         sweep = prediction.with_predictions(_continuing(sweep, earlier), earlier, executor)
         if earlier:
             note_unlisted(earlier, sweep, store)
+            say_changes_on_the_hub(earlier, sweep)
         store.save_sweep(sweep)
         return _train(sweep, store, executor, with_report)
 

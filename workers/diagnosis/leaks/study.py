@@ -54,7 +54,9 @@ class Study:
         self.tensors = {
             n: t.detach().cpu() for n, t in tensors if t.layout == torch.strided and not t.is_nested
         }
-        self.policy = replayer.fp32 if replayer.policy.mode.compute == "float32" else replayer.policy
+        mode = replayer.policy.mode
+        # A scale that values share joins them by design. A quantised trial's twin looks in 16 bits for it.
+        self.policy = replayer.fp32 if mode.compute == "float32" or mode.quantised else replayer.policy
         self._known: dict[Any, Any] = {}
         self._unchanged: dict[int, Seen] = {}
         self._results: list[tuple[Changes, Policy, bool, Seen]] = []

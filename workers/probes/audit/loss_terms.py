@@ -58,7 +58,9 @@ class LossTerms:
         self.is_opaque = False  # a compiled or custom function makes a part of it
         self._scale = None if scale is None else scale.clone()
         self._paths: list[list[Edge]] = []
-        self._waiting = [[(edge.node, edge.output_nr)] for edge in map(get_gradient_edge, _scalars(losses))]
+        self._waiting: list[list[Edge]] = [
+            [(edge.node, edge.output_nr)] for edge in map(get_gradient_edge, _scalars(losses))
+        ]
         self._gradients: dict[Edge, Tensor] = {}
         self._scored: dict[Any, tuple[Any, int]] = {}
         self.terms: list[Term] = []

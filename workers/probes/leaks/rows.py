@@ -91,7 +91,9 @@ class _Rows:
         different = differs(then, now).reshape(-1, then.shape[-1])
         is_its_own = different.float().mean(1) > 0.5
         columns = int(different[~is_its_own].any(0).sum())
-        return is_its_own.sum() * self.count <= len(different) and columns <= min(_VIEWS, then.shape[-1] / 2)
+        return int(is_its_own.sum()) * self.count <= len(different) and columns <= min(
+            _VIEWS, then.shape[-1] / 2
+        )
 
     def _by_row(self, then: Tensor, now: Tensor) -> Tensor:
         changes = moved(*(each if each.dim() > 1 else each[:, None] for each in (then, now)))
