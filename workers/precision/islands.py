@@ -23,6 +23,8 @@ _uncompiled = torch._disable_dynamo
 
 def select(model: nn.Module, globs: Iterable[str], key: str = "fp32_modules") -> dict[str, nn.Module]:
     """The outermost modules that match. A container is never called, so its members stand for it."""
+    if not globs:
+        return {}
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen: set[str] = set()
     for glob in globs:
@@ -42,6 +44,8 @@ def select(model: nn.Module, globs: Iterable[str], key: str = "fp32_modules") ->
 
 def select_buffers(model: nn.Module, globs: Iterable[str]) -> set[Tensor]:
     """The buffers and frozen weights that match."""
+    if not globs:
+        return set()
     frozen = {name: p for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     tensors = dict(model.named_buffers(remove_duplicate=False)) | frozen
     found: set[Tensor] = set()

@@ -24,14 +24,16 @@ class Pace(Enum):
 class Rhythm:
     every: int = 0
     offset: int = 0
-    most: int = 0  # `every` grows with the run, so that it gives about so many looks
+    slows_from: int = 0  # `every` doubles at this step, and again at twice, four and eight times it
     in_a_row: int = 1  # steps, each time that `every` comes round
     at: Collection[int] = ()
     doubling_from: int | None = None  # after 1, 2, 4, 8, ... steps, from this one on
     last: bool = True
 
     def holds(self, step: int, last: bool) -> bool:
-        every = max(self.every, step // self.most) if self.most else self.every
+        every = (
+            self.every << min(4, (step // self.slows_from).bit_length()) if self.slows_from else self.every
+        )
         doubles = (
             self.doubling_from is not None and step >= self.doubling_from and (step + 1).bit_count() == 1
         )
@@ -59,10 +61,10 @@ class Schedule:
 TRIAL = Schedule(
     {
         Pace.EVERY_STEP: Rhythm(every=1),
-        Pace.RANGES: Rhythm(every=4, most=50),
+        Pace.RANGES: Rhythm(every=4, slows_from=256),
         Pace.RANGES_BY_REPLAY: Rhythm(every=16, last=False),
         Pace.UPDATES: Rhythm(every=UPDATES_EVERY),
-        Pace.REPLAYS: Rhythm(every=50, last=False),
+        Pace.REPLAYS: Rhythm(every=50, slows_from=400, last=False),
         Pace.LONG_RUN: Rhythm(doubling_from=0),
         Pace.REHEARSALS: Rhythm(doubling_from=100),
     }

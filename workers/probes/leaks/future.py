@@ -9,7 +9,7 @@ import torch
 from ...diagnosis.leaks.cuts import Cuts, Tried, cuts_of
 from ...diagnosis.leaks.differences import altered, largest, moved
 from ...diagnosis.leaks.passes import Seen
-from ...diagnosis.leaks.sequences import content, counts_positions, shift_between
+from ...diagnosis.leaks.sequences import content, counts_positions, layouts_of, shift_between, tracks_of
 from ...diagnosis.leaks.study import Experiment, Leak, Study, Unclear
 from ...schema import thresholds
 from ...schema.records import Fault, Finding, Reach
@@ -18,8 +18,8 @@ from . import LeakProbe, Verdicts, around, reach_of, share
 
 _SO = "So the loss looks better than the model is, and it will fail when it generates."
 _MASK = "Hide each position's later ones here: check the mask's diagonal, and that this op is given it."
-_UNKNOWN_LOSS = (
-    "Its loss is not one of torch's, so its targets are not known. If the model is causal, a recipe can say "
+_UNKNOWN_TARGETS = (
+    "Its loss does not show which target each position has. If the model is causal, a recipe can say "
     'so: `def promises(): return {"future": "input_ids"}`.'
 )
 
@@ -37,10 +37,8 @@ class Future(LeakProbe):
                 f"Changing a target in the input changes its own prediction by {share(leak.size)}. {_SO}"
             )
             return [self.verdict_on(leak, message, "Hide each target from its own prediction.", lambda: None)]
-        has_ids = any(ids.dim() == 2 and not counts_positions(ids) for ids in study.first.embedded)
-        by_position = any(outputs[0].dim() == 3 for outputs in study.first.outputs) or not study.first.outputs
-        if not tried and has_ids and by_position and not study.first.scored:
-            raise Unclear(_UNKNOWN_LOSS)
+        if not (tried or picked) and _hides_its_targets(study):
+            raise Unclear(_UNKNOWN_TARGETS)
         return [] if tried or picked else None
 
     def _shifted(self, tried: Tried) -> Finding | Fault | None:
@@ -84,6 +82,20 @@ class Future(LeakProbe):
             bool(is_causal or is_picked),
         )
         return replace(found, module=track.site.module, op=track.site.op, source=track.site.source)
+
+
+def _hides_its_targets(study: Study) -> bool:
+    """Whether a model of ids predicts by position, and no loss function's targets could be laid beside them."""
+    seen = study.first
+    ids = next((each for each in seen.embedded if each.dim() == 2 and not counts_positions(each)), None)
+    if ids is None or any(t.targets is not None for each in layouts_of(ids) for t in tracks_of(study, each)):
+        return False
+    if seen.scored:
+        return any(
+            not each.targets.is_floating_point() and each.targets.numel() > max(ids.shape)
+            for each in seen.scored
+        )
+    return not seen.outputs or any(outputs[0].dim() == 3 for outputs in seen.outputs)
 
 
 def _read_as(cuts: Cuts, then: Seen, now: Seen) -> set[int | None]:
