@@ -91,7 +91,7 @@ _COMMANDS = {
     "explain": ("say what broke, where, and why", ("folder", "trial")),
     "fix": ("find the smallest fix for each failed trial, and prove it", ("folder", "trial", "address")),
     "export": ("print a set-up and its fix as the settings of your own stack", ("folder", "trial", "stack")),
-    "compare": ("say what changed between two sweeps; a gate for CI", ("old", "new")),
+    "compare": ("say what changed between two sweeps; a gate for CI", ("old", "new", "data format")),
     "plan": (
         "predict memory and GPU cost without the hardware, and rank a model's set-ups",
         ("config or recipe", "overrides", "memory", "data format"),

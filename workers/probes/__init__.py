@@ -2,6 +2,7 @@
 
 from ..watch.probe import Probe
 from .buffers import Movements, StuckBuffers
+from .fingerprints import Fingerprints
 from .gradients import Gradients
 from .lag import Lag
 from .peak import Meter
@@ -9,6 +10,7 @@ from .quantised import Products
 from .ranges import Ranges
 from .rehearsal import LongRun
 from .shared_buffers import SharedBuffers
+from .spikes import Spikes
 from .untrained import Untrained
 from .updates import Updates
 from .weights import Weights
@@ -28,5 +30,7 @@ PROBES: list[type[Probe]] = [
     LongRun,
     Movements,
     StuckBuffers,
+    Fingerprints,
+    Spikes,
     Meter,
 ]

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from .fingerprints import Marks
+from .spikes import Spike
 from .vocabulary import Ended, Kind, Mistake, Phase, Severity, State, Status
 
 # What stands for the op of a fault that is in no op.
@@ -235,6 +237,8 @@ class Measurements:
     files_read: dict[str, str] = field(default_factory=dict)  # by a user's recipe, each with its mark
     clip_norm: float | None = None  # the limit, which may be a script's own
     hardware: str = ""
+    marks: Marks | None = None
+    spikes: list[Spike] = field(default_factory=list)
     measured_by: str = ""  # the version of the code that ran the trial
     resumed_at: int | None = None
     warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,5 @@
+from ..watch.probe import Probe
+
+
+class Fingerprints(Probe):
+    pass
