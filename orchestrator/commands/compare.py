@@ -1,11 +1,12 @@
-"""`orchestrate compare`: what changed between two sweep folders, as a gate for CI."""
+"""`orchestrate compare`: where two runs part, and what changed, as a gate for CI."""
 
+import sys
 from argparse import Namespace
 
 from ..errors import FINISHED, NOT_STABLE
 from ..judging.comparison import compare
 from ..judging.results import Results
-from ..reports.changes import changes_table
+from ..reports.changes import changes_json, changes_table
 from ..running.console import say
 from ..store import Store
 
@@ -16,5 +17,11 @@ def run(arguments: Namespace) -> int:
     if machines[0] != machines[1]:
         say(f"OLD ran on {machines[0]} and NEW on {machines[1]}, which alone can change the figures.")
     comparison = compare(old, new)
-    print(changes_table(comparison))
+    if arguments.format == "html":
+        from ..reports.html import render_comparison
+
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+        print(render_comparison(comparison, old, new))
+    else:
+        print(changes_json(comparison) if arguments.format == "json" else changes_table(comparison))
     return NOT_STABLE if comparison.worse else FINISHED

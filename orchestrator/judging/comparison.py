@@ -1,16 +1,18 @@
-"""What changed between two sweeps, beyond noise. docs/results.md gives the rules."""
+"""What changed between two sweeps or watched runs, beyond noise. docs/compare.md gives the rules."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from statistics import stdev
 from typing import Any
 
 from ..definitions import Trial
 from ..errors import InputError
 from ..workers.schema import thresholds
+from ..workers.schema.records import Measurements
 from ..workers.schema.vocabulary import Status, Verdict
 from . import curves
+from .parting import Parting, parting_of
 from .results import Result, Results, set_up_of
 
 _BEST_FIRST = {"stable": 0, "inconclusive": 1, "skipped": 1, "degraded": 2, "broken": 3, "error": 4}
@@ -29,47 +31,81 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Pair:
+    old: Result
+    trial: Trial  # NEW's
+    new: Result | None  # None until it has finished
+    changes: list[Change]
+    parting: Parting
+
+    @property
+    def is_worse(self) -> bool:
+        return any(change.direction == "worse" for change in self.changes)
+
+
+@dataclass(frozen=True)
 class Comparison:
-    changed: list[tuple[Trial, list[Change]]]
-    compared: int
+    pairs: list[Pair]
     only_old: list[Trial]
     only_new: list[Trial]
 
     @property
+    def changed(self) -> list[tuple[Trial, list[Change]]]:
+        return [(pair.trial, pair.changes) for pair in self.pairs if pair.changes]
+
+    @property
     def worse(self) -> list[Trial]:
-        return [trial for trial, changes in self.changed if any(c.direction == "worse" for c in changes)]
+        return [pair.trial for pair in self.pairs if pair.is_worse]
 
 
 def compare(old: Results, new: Results) -> Comparison:
     """Pairs trials by their place in the grid, since any edit changes their ids."""
-    one_recipe_each = all(len({trial.recipe for trial in side.sweep.trials}) == 1 for side in (old, new))
-
-    def place(trial: Trial) -> tuple[Any, ...]:
-        recipe, *set_up = set_up_of(trial)
-        return "" if one_recipe_each else recipe, *set_up, trial.spec.seed
-
-    before = {place(result.trial): result for result in old.finished}
-    after = {place(trial): trial for trial in new.sweep.trials}
-    shared = [key for key in after if key in before]
-    if not shared:
+    for place in _places(old, new):
+        before = {place(result.trial): result for result in reversed(old.finished)}
+        after = {place(trial): trial for trial in reversed(new.sweep.trials)}
+        if before.keys() & after.keys():
+            break
+    else:
         raise InputError(
-            f"No finished trial of {old.store.folder} has the recipe, precision, wrap, seed and axes of one "
+            f"No finished trial of {old.store.folder} has the recipe, precision and seed of one "
             f"in {new.store.folder}, so there is nothing to compare."
         )
-    changed = []
-    for key in shared:
-        if result := new.by_id.get(after[key].id):
-            seeds = [other for other_key, other in before.items() if other_key[:-1] == key[:-1]]
-            changes = list(_changes(before[key], result, seeds))
-        else:
-            changes = [Change("verdict", before[key].verdict, "unfinished", "worse")]
-        if changes:
-            changed.append((after[key], changes))
-    only_old = [result.trial for key, result in before.items() if key not in after]
-    return Comparison(changed, len(shared), only_old, [t for key, t in after.items() if key not in before])
+    pairs = []
+    for key, trial in reversed(after.items()):
+        if key not in before:
+            continue
+        was, now = before[key], new.by_id.get(trial.id)
+        if now is None:
+            changes = [Change("verdict", was.verdict, "unfinished", "worse")]
+            pairs.append(Pair(was, trial, None, changes, Parting(unseen=["NEW has not finished it."])))
+            continue
+        seeds = [other for other_key, other in before.items() if other_key[:-1] == key[:-1]]
+        parting = parting_of(was, now)
+        pairs.append(Pair(was, trial, now, list(_changes(was, now, seeds, parting)), parting))
+    paired_old, paired_new = {pair.old.trial.id for pair in pairs}, {pair.trial.id for pair in pairs}
+    only_old = [result.trial for result in old.finished if result.trial.id not in paired_old]
+    return Comparison(pairs, only_old, [trial for trial in new.sweep.trials if trial.id not in paired_new])
 
 
-def _changes(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Change]:
+def _places(old: Results, new: Results) -> Iterator[Callable[[Trial], tuple[Any, ...]]]:
+    """Ways to pair trials, the strictest first. The seed comes last in each."""
+    sides = old.sweep.trials, new.sweep.trials
+    one_recipe_each = all(len({trial.recipe for trial in trials}) == 1 for trials in sides)
+
+    def recipe(trial: Trial) -> str:
+        return "" if one_recipe_each else trial.recipe
+
+    def on_any_ranks(trial: Trial) -> tuple[Any, ...]:
+        return recipe(trial), trial.spec.precision, trial.spec.seed
+
+    yield lambda trial: (recipe(trial), *set_up_of(trial)[1:], trial.spec.seed)
+    if all(len(set(map(on_any_ranks, trials))) == len(trials) for trials in sides):
+        yield on_any_ranks
+    if all(len(trials) == 1 for trials in sides):
+        yield lambda trial: ()
+
+
+def _changes(old: Result, new: Result, old_seeds: list[Result], parting: Parting) -> Iterator[Change]:
     if old.verdict != new.verdict:
         yield Change(
             "verdict", old.verdict, new.verdict, _way(_BEST_FIRST[new.verdict] - _BEST_FIRST[old.verdict])
@@ -86,7 +122,7 @@ def _changes(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Chan
         yield Change(
             "checks", "none skipped", f"{', '.join(check.name for check in new.unseen)} skipped", "worse"
         )
-    yield from _loss(old, new, old_seeds)
+    yield from _loss(old, new, old_seeds, parting)
     was, now = old.metrics["headroom"], new.metrics["headroom"]
     if was and now and min(was, now) < _BOUNDLESS_HEADROOM and max(was / now, now / was) > _HEADROOM_NOISE:
         yield Change("headroom", was, now, _way(was - now) if min(was, now) < _AMPLE_HEADROOM else "changed")
@@ -95,13 +131,27 @@ def _changes(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Chan
         yield Change("memory", was, now, _way(now - was) if old.emulated == new.emulated else "changed")
 
 
-def _loss(old: Result, new: Result, old_seeds: list[Result]) -> Iterator[Change]:
+def _at_shared_steps(old: Measurements, new: Measurements, parting: Parting) -> list[Measurements]:
+    firsts = [parting.shift * (parting.resumed == side) for side in ("old", "new")]
+    steps = list(map(curves.kept_steps, (old, new), firsts))
+    shared = [step for step in steps[0] if step in steps[1]]
+    return [
+        replace(
+            run,
+            losses=[run.losses[own.index(step)] for step in shared],
+            applied=[run.applied[own.index(step)] for step in shared],
+        )
+        for run, own in zip((old, new), steps, strict=True)
+    ]
+
+
+def _loss(old: Result, new: Result, old_seeds: list[Result], parting: Parting) -> Iterator[Change]:
     """Over the steps that both ran. The noise is the largest of the estimates that the folders allow."""
-    gap = curves.gap(new.measured, old.measured, ())
+    before, after = _at_shared_steps(old.measured, new.measured, parting)
+    gap = curves.gap(after, before, ())
     if gap is None:
         return
-    steps = min(len(old.measured.losses), len(new.measured.losses))
-    was, now = old.measured.losses[:steps], new.measured.losses[:steps]
+    was, now, steps = before.losses, after.losses, len(before.losses)
     noises = [old.metrics["twin_noise"] or 0.0, new.metrics["twin_noise"] or 0.0]
     differences = [b - a for a, b in zip(was, now, strict=True)][-thresholds.comparison_window(steps) :]
     if len(differences) > 1:  # large where an edit has changed the batches

@@ -16,6 +16,12 @@ def final_loss(losses: Sequence[float]) -> float:
     return fmean(losses[-comparison_window(len(losses)) :]) if losses else math.nan
 
 
+def kept_steps(measured: Measurements, first: int = 0) -> range:
+    """Those that its curves hold, if it began at step `first`."""
+    stride = measured.watched.stride if measured.watched else 1
+    return range(first, first + stride * len(measured.losses), stride)
+
+
 def divergence(measured: Measurements, contested: bool = False) -> str | None:
     """How a run that stayed finite got worse, if it did.
 

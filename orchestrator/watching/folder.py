@@ -18,7 +18,7 @@ from ..workers.schema.records import Measurements, Watched
 from ..workers.schema.spec import Spec
 from ..workers.schema.vocabulary import Ended
 
-_EARLIER = "earlier"
+EARLIER = "earlier"
 
 
 class Folder:
@@ -52,7 +52,7 @@ class Folder:
             return
         if not all(trial.watched for trial in earlier.trials):
             raise InputError(f"--out {path} holds a sweep. Name a new folder.")
-        aside = next(free for number in count(1) if not (free := path / _EARLIER / str(number)).exists())
+        aside = next(free for number in count(1) if not (free := path / EARLIER / str(number)).exists())
         aside.mkdir(parents=True)
         steps = [step.name for step in path.glob("step*")]
         for name in ("trials", "fixes", "plans", *steps, "report.html", "wandb", "sweep.json"):

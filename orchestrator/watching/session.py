@@ -19,11 +19,12 @@ from ..reports.table import paragraph
 from ..running.folders import new_folder
 from ..store import Store
 from ..tracking.beside import RunBeside, require_wandb
-from ..workers.schema.records import Fault, Finding, Step
+from ..workers.schema.records import Fault, Finding, Measurements, Step
 from ..workers.schema.vocabulary import Ended, OnFault, Severity
 from . import fixes
 from .folder import Folder
 from .options import Options
+from .resuming import Resume
 
 if TYPE_CHECKING:
     from ..workers.attach.adapter import Adapter
@@ -72,6 +73,7 @@ class Session:
         self._process = os.getpid()
         self._files: Folder | None = None
         self._wandb: RunBeside | None = None
+        self._resume = Resume(self.folder)
         self._adapter: Adapter | None = None
         self._told: set[str] = set()
         self._due, self._stopped_a_child = 0.0, False
@@ -185,6 +187,7 @@ class Session:
 
     def _open(self) -> None:
         self._files = Folder(self.folder, self._name, self._recipe, self._is_a_child, self._options.accept)
+        self._resume = Resume(self.folder)
         self._wandb = RunBeside(self._name, self.folder) if self._options.wandb else None
 
     def _save(self) -> None:
@@ -193,6 +196,9 @@ class Session:
             return
         responder = adapter.responder
         result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
+        if news := self._resume.news(result):
+            self._keep(news, adapter.measured)
+            result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
         if result.verdict in FAILURES or responder.cure:
             files.save_fix(fixes.fix_of(result, responder, files.plan))
             result = files.result()
@@ -205,6 +211,15 @@ class Session:
             if warning not in responder.later:  # which were told as they happened
                 self._warn(warning, result.measured.step_count)
         self._due = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+
+    def _keep(self, news: list[str], measured: Measurements) -> None:
+        """Says what is known of a resume, and stores what it lost among the run's warnings."""
+        if measured.marks:
+            measured.marks.first_step = self._resume.step or 0
+        for line in news:
+            self.tell(line)
+        for warning in self._resume.lost:
+            measured.warn(warning)
 
     def _warn(self, warning: str, steps: int) -> None:
         """Once, though its figures change."""
