@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from ..runtime.conduct import Backward
 from ..schema.records import Fault, Finding, Measurements
 from .schedules import Pace
 
@@ -55,6 +56,10 @@ class Probe:
         """Asked before each step."""
         return self.watch.is_due(self.pace)
 
+    def wakes_at(self, loss: float) -> bool:
+        """One that looks at every step may speak to the other ranks only at such a loss."""
+        return False
+
     def look(self) -> Found:
         """Returns or yields what is wrong. Raises Unseen where it cannot tell."""
         return ()
@@ -64,6 +69,10 @@ class Probe:
         return nullcontext()
 
     def forward(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, done: Backward) -> AbstractContextManager[Any]:
+        """Around each backward pass of a user's loop, in the steps of Pace.CONDUCT."""
         return nullcontext()
 
     def updating(self) -> AbstractContextManager[Any]:

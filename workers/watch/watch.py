@@ -12,6 +12,7 @@ from torch import Tensor
 from ..diagnosis import exceptions
 from ..diagnosis.precision_check import Floors
 from ..runtime import randomness
+from ..runtime.conduct import Backward
 from ..runtime.subject import StepHooks, Subject
 from ..runtime.tensors import dtypes_of
 from ..schema import serial
@@ -45,6 +46,7 @@ class Watch(StepHooks):
         self.batch: Any = None
         self.sound_batch: Any = None  # of the last step that was finite
         self.seconds = 0.0
+        self.saved_before: int | None = None  # the step that a user's latest checkpoint would go on with
         self.own_tensors: list[Tensor] = []  # the probes', which do not count towards the run's memory
         self.starts_on_the_grid = False
         self._triage = Triage(self)
@@ -86,11 +88,18 @@ class Watch(StepHooks):
         """Whether a probe may speak to the other ranks in this step."""
         return any(probe.pace is not Pace.EVERY_STEP for probe in self._due)
 
+    def wakes_at(self, loss: float) -> bool:
+        """Whether that loss makes a probe speak to the other ranks, though the step is not busy."""
+        return any(probe.wakes_at(loss) for probe in self._due)
+
     def computing(self) -> AbstractContextManager[Any]:
         return self._around(lambda probe: probe.computing())
 
     def forward(self) -> AbstractContextManager[Any]:
         return self._around(lambda probe: probe.forward())
+
+    def backward(self, done: Backward) -> AbstractContextManager[Any]:
+        return self._around(lambda probe: probe.backward(done))
 
     def after_backward(self, loss: float, grad_norm: float, own_loss: float = math.nan) -> None:
         """`own_loss` is this rank's, where each replays only its own part."""
