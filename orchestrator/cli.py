@@ -77,6 +77,7 @@ _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
         "--wandb",
         {"action": "store_true", "help": "also log to the script's W&B run, or to a new one"},
     ),
+    "pair format": ("--format", {"choices": ("table", "json", "html"), "default": "table"}),
     "data format": ("--format", {"choices": ("table", "json"), "default": "table"}),
 }
 _RUNNING = ("overrides", "out", "address", "memory", "dry run")
@@ -91,7 +92,7 @@ _COMMANDS = {
     "explain": ("say what broke, where, and why", ("folder", "trial")),
     "fix": ("find the smallest fix for each failed trial, and prove it", ("folder", "trial", "address")),
     "export": ("print a set-up and its fix as the settings of your own stack", ("folder", "trial", "stack")),
-    "compare": ("say what changed between two sweeps; a gate for CI", ("old", "new", "data format")),
+    "compare": ("say where two runs part, and what changed; a gate for CI", ("old", "new", "pair format")),
     "plan": (
         "predict memory and GPU cost without the hardware, and rank a model's set-ups",
         ("config or recipe", "overrides", "memory", "data format"),
