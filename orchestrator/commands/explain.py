@@ -14,7 +14,7 @@ def run(arguments: Namespace) -> int:
     if arguments.trial:
         print(explain(results, [results.find(arguments.trial)], alone=True))
         return 0
-    chosen = [result for result in results.finished if not result.holds or result.warnings]
+    chosen = [result for result in results.finished if not result.holds or result.warnings or result.measured.spikes]
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in results.counts.items())
     finished = f"{len(results.finished):,} of {len(results.sweep.trials):,} trials finished"
     print(f"{finished}: {counts}." if counts else f"{finished}.")

@@ -47,6 +47,7 @@ def record(result: Result) -> dict[str, Any]:
         "reason": result.judgement.reason,
         "fault": fault and {key: getattr(fault, key) for key in _FAULT_KEYS},
         "findings": result.findings,
+        "spikes": measured.spikes,
         "outlook": result.outlook,
         "checks": [
             {"name": check.name, "state": check.state} | ({"reason": check.reason} if check.reason else {})
@@ -112,6 +113,7 @@ def flat_row(result: Result) -> dict[str, Any]:
     for key in ("kind", "module", "step", "message"):
         row[f"outlook_{key}"] = getattr(result.outlook, key, None)
     row["findings"] = "; ".join(f"{each.severity}: {heading(each)}" for each in result.findings)
+    row["spikes"] = "; ".join(f"step {each.step}: {each.cause}" for each in result.measured.spikes)
     row["skipped_checks"] = " ".join(f"{check.name}: {check.reason}" for check in result.unseen)
     row["ended"] = result.ended
     row["warnings"] = " ".join(result.warnings)

@@ -9,6 +9,7 @@ from ..judging.results import Result, Results
 from ..judging.stalls import carries
 from ..workers.schema.quantisations import QUANTISATIONS
 from ..workers.schema.records import Fault
+from ..workers.schema.spikes import Cause, Shape, Spike
 from ..workers.schema.vocabulary import Phase, Status, Verdict
 from . import wording
 from .table import paragraph
@@ -18,6 +19,7 @@ _PHASES = {
     Phase.BACKWARD: "the backward pass",
     Phase.OPTIMIZER: "the optimizer",
 }
+_SHAPES = {Shape.SPIKE: "spiked", Shape.RISE: "had risen", Shape.COLLAPSE: "had collapsed"}
 _TIGHTEST = 3
 
 
@@ -44,6 +46,7 @@ def _about(result: Result, results: Results) -> Iterator[str]:
     yield paragraph(result.judgement.reason, "  ")
     if fault:
         yield paragraph(describe_fault(fault), "  ")
+    yield from (paragraph(describe_spike(spike), "  ") for spike in result.measured.spikes)
     yield from describe_unseen(result)
     if result.measured.status == Status.FINISHED and result.measured.losses:
         yield paragraph(" ".join(_margins(result)), "  ")
@@ -72,6 +75,19 @@ def describe_fault(fault: Fault) -> str:
     if details:
         place += f" ({details})"
     return f"Fault: {place}, in {when}. {fault.message}"
+
+
+def heading_of(spike: Spike) -> str:
+    verb = _SHAPES[spike.shape]
+    return f"At step {spike.step:,} the loss {verb} from {spike.before:.4g} to {spike.loss:.4g}"
+
+
+def account_of(spike: Spike) -> str:
+    return f"The cause is not known. {spike.message}" if spike.cause == Cause.UNKNOWN else spike.message
+
+
+def describe_spike(spike: Spike) -> str:
+    return f"{heading_of(spike)}. {account_of(spike)}" + (f" Cure: {spike.cure}" if spike.cure else "")
 
 
 def _margins(result: Result) -> Iterator[str]:

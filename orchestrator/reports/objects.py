@@ -46,6 +46,7 @@ class TrialRecord(Record):
     fault: FaultRecord | None
     outlook: FaultRecord | None
     findings: list[Record]
+    spikes: list[Record]
     checks: list[Record]
     ended: str | None
     warnings: list[str]

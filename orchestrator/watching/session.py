@@ -14,12 +14,13 @@ from ..errors import InputError
 from ..judging.results import Result, Results
 from ..judging.verdicts import FAILURES
 from ..reports import wording
-from ..reports.explanation import describe_fault, describe_fix, describe_unseen
+from ..reports.explanation import describe_fault, describe_fix, describe_spike, describe_unseen
 from ..reports.table import paragraph
 from ..running.folders import new_folder
 from ..store import Store
 from ..tracking.beside import RunBeside, require_wandb
 from ..workers.schema.records import Fault, Finding, Measurements, Step
+from ..workers.schema.spikes import Cause, Spike
 from ..workers.schema.vocabulary import Ended, OnFault, Severity
 from . import fixes
 from .folder import Folder
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from ..workers.watch.probe import Diagnosis
 
 _LEAST_PAUSE, _PAUSE_IN_SAVES = 1.0, 200  # between two saves: in seconds, and in the time that one takes
-_FIGURES = re.compile(r"(?<= )\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
+_SPIKE_PATIENCE = 32  # steps
+_FIGURES = re.compile(r"(?<= )-?\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
 
 
 class Stopped(SystemExit):
@@ -76,6 +78,7 @@ class Session:
         self._resume = Resume(self.folder)
         self._adapter: Adapter | None = None
         self._told: set[str] = set()
+        self._spikes_told: set[int] = set()
         self._due, self._stopped_a_child = 0.0, False
         if not is_a_child and _is_first_rank():
             self._open()
@@ -123,7 +126,7 @@ class Session:
         return self.folder / (f"step-{os.getpid()}" if taken else "step")
 
     def stepped(self, step: int, record: Step) -> None:
-        if time.monotonic() >= self._due:
+        if self._untold_spikes() or time.monotonic() >= self._due:
             self._save()
         if self._wandb and self.result:
             self._wandb.log(step, record, self.result.metrics)
@@ -203,6 +206,9 @@ class Session:
             files.save_fix(fixes.fix_of(result, responder, files.plan))
             result = files.result()
         self.result = result
+        for spike in self._untold_spikes():
+            self._spikes_told.add(spike.step)
+            self._say(describe_spike(spike))
         warnings = [*result.warnings, *([result.outlook.message] if result.outlook else [])]
         if result.verdict in FAILURES and responder.first is None:
             warnings.append(result.judgement.reason)
@@ -211,6 +217,18 @@ class Session:
             if warning not in responder.later:  # which were told as they happened
                 self._warn(warning, result.measured.step_count)
         self._due = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+
+    def _untold_spikes(self) -> list[Spike]:
+        """One with no cause waits, as it may get one while it grows."""
+        if self._adapter is None or self._files is None:
+            return []
+        watched = self._adapter.watched
+        return [
+            spike
+            for spike in self._adapter.measured.spikes
+            if spike.step not in self._spikes_told
+            if spike.cause != Cause.UNKNOWN or watched.ended or watched.steps > spike.step + _SPIKE_PATIENCE
+        ]
 
     def _keep(self, news: list[str], measured: Measurements) -> None:
         """Says what is known of a resume, and stores what it lost among the run's warnings."""

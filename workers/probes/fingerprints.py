@@ -1,6 +1,5 @@
 """Marks each step, so that `compare` can say where two runs part, and what a checkpoint lost."""
 
-import gc
 import math
 import random
 import weakref
@@ -20,6 +19,7 @@ from torch.optim.lr_scheduler import ExponentialLR, LRScheduler
 
 from ..runtime import randomness
 from ..runtime.digests import MODULUS, Samples, first_values
+from ..runtime.live_objects import scheduler_of
 from ..runtime.module_state import Key
 from ..runtime.storage import off_device
 from ..schema.fingerprints import Mark, Marks
@@ -238,17 +238,14 @@ class Fingerprints(Probe):
         for group in groups:
             if index := marks.settings.index(_settings(group)):
                 marks.group_of |= {names[weight]: index for weight in group["params"] if weight in names}
-        if subject.is_live and groups and "initial_lr" in groups[0]:
-            self._scheduler = _scheduler_of(subject.optimizers[0])
+        scheduler = scheduler_of(subject.optimizers[0]) if subject.is_live and groups else None
+        self._scheduler = weakref.ref(scheduler) if scheduler and _counts(scheduler) else None
 
 
-def _scheduler_of(optimizer: Optimizer) -> weakref.ref[LRScheduler] | None:
-    """None where its count says nothing: a user's function may add an offset, and a decay needs no count."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-    own = [each for each in found if vars(each).get("optimizer") is optimizer and "last_epoch" in vars(each)]
-    if not own or any("lr_lambdas" in vars(each) or isinstance(each, ExponentialLR) for each in own):
-        return None
-    return weakref.ref(max(own, key=lambda each: "_schedulers" in vars(each)))
+def _counts(scheduler: LRScheduler) -> bool:
+    """Whether its count tells: a user's function may add an offset, and a steady decay needs none."""
+    members = [scheduler, *getattr(scheduler, "_schedulers", ())]
+    return not any(hasattr(each, "lr_lambdas") or isinstance(each, ExponentialLR) for each in members)
 
 
 def _settings(group: dict[str, Any]) -> str:

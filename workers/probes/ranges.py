@@ -39,10 +39,11 @@ def _harmlessly() -> AbstractContextManager[None]:
     return suppress(Exception)
 
 
-class _Logits:
+class Logits:
     def __init__(self) -> None:
         self.attention: list[Tensor] = []
         self.log_z: Tensor | None = None  # of the last softmax over classes, which is the loss's
+        self.saturated: Tensor | float = 0.0  # the share of its rows in which one class has all of it
 
     def see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
@@ -79,7 +80,8 @@ class _Logits:
         elif values.dim() > 1:
             dim = 1 if name == "cross_entropy" else given.get("dim")
             rows = values.movedim(-1 if dim is None else dim, -1).flatten(0, -2)
-            self.log_z = rows[:: 1 + len(rows) // _SAMPLED_ROWS].float().logsumexp(-1).mean()
+            rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].float()
+            self.log_z, self.saturated = rows.logsumexp(-1).mean(), (rows.softmax(-1).amax(-1) == 1).float().mean()
 
 
 class Ranges(Probe):
@@ -140,7 +142,7 @@ class _Peaks(Observer):
     """What the forward passes of one step reached."""
 
     def __init__(self) -> None:
-        self.logits, self.compute_dtypes = _Logits(), set[str]()
+        self.logits, self.compute_dtypes = Logits(), set[str]()
         self._pending: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
         self._last: tuple[weakref.ref[Tensor], int, Sequence[Tensor]] | None = None
 

@@ -1,4 +1,4 @@
-"""Says why a step fails in fp32 too: because of some rows of a batch, or because the run has diverged."""
+"""Says why a step fails in fp32 too: for some rows of its batch, or divergence. Finds a spike's rows too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ..runtime.subject import Piece
 from ..schema.records import Fault
+from ..schema.spikes import GONE
 from ..schema.vocabulary import Kind, Phase
 
 _MOST_REPLAYS, _ROWS_NAMED = 64, 12
+_LEAST_SHARE = 1 / 32  # of a spike, for some rows to be looked into
 
 Fails = Callable[[Any], bool]  # whether a batch does, in fp32
 
@@ -34,7 +36,7 @@ def explained(fault: Fault, pieces: list[Piece], earlier: Any, fails: Fails, exp
         if rows and _rows_with(~tensor.isfinite(), piece) == rows:
             return _given_spoiled(fault, piece, tensor, ~tensor.isfinite())
     if rows and len(rows) < piece.rows:
-        cause = f"Bad data in {_rows(rows)} of {piece.name}: without that, the step is sound."
+        cause = f"Bad data in {in_words(rows)} of {piece.name}: without that, the step is sound."
     elif earlier is not None:
         cause = f"Bad data in all of {piece.name}: the batch before is sound on these weights."
     else:
@@ -51,7 +53,7 @@ def _rows_with(marks: Tensor, piece: Piece) -> list[int]:
 
 def _given_spoiled(fault: Fault, piece: Piece, tensor: Tensor, spoiled: Tensor) -> Fault:
     rows = _rows_with(spoiled, piece)
-    place = f"{_rows(rows)} of {piece.name}" if rows else piece.name
+    place = f"{in_words(rows)} of {piece.name}" if rows else piece.name
     what = "NaN" if tensor.isnan().any() else "inf"
     message = f"Bad data in {place}: a tensor of shape {tuple(tensor.shape)} comes in with {what}."
     if what == "inf" and tensor.dtype is torch.float16:
@@ -59,11 +61,35 @@ def _given_spoiled(fault: Fault, piece: Piece, tensor: Tensor, spoiled: Tensor) 
     return Fault(Kind.NONFINITE, "", "", Phase.FORWARD, fault.step, fault.source, message)
 
 
+def _filled(piece: Piece, rows: Sequence[int]) -> Any:
+    """Rows are repeated to fill the batch, so that every shape stays as it was."""
+    return piece.with_rows([rows[index % len(rows)] for index in range(piece.rows)])
+
+
+def costly_rows(
+    piece: Piece, loss_of: Callable[[Any], float], usual: float, loss: float
+) -> tuple[list[int], float] | None:
+    """The few rows that lift a piece's loss from the usual one, and its loss without them. By bisection."""
+    found, suspects, replays = list[int](), [range(piece.rows)] if piece.rows > 1 else [], 0
+    while suspects and replays < 2 * _MOST_REPLAYS:
+        rows, replays = suspects.pop(), replays + 2
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+            rise = (loss_of(_filled(piece, half)) - usual) / (loss - usual)
+            if len(half) == 1:
+                found += half if rise > 1 else ()
+            elif rise * len(half) / piece.rows > _LEAST_SHARE:
+                suspects.append(half)
+    if not found or len(found) > piece.rows / 2:
+        return None
+    rest = loss_of(_filled(piece, [row for row in range(piece.rows) if row not in found]))
+    return (sorted(found), rest) if rest - usual < GONE * (loss - usual) else None
+
+
 def _failing_rows(piece: Piece, fails: Fails) -> list[int]:
-    """By bisection. Rows are repeated to fill the batch, so that every shape stays as it was."""
+    """By bisection."""
 
     def fail(rows: Sequence[int]) -> bool:
-        return fails(piece.with_rows([rows[index % len(rows)] for index in range(piece.rows)]))
+        return fails(_filled(piece, rows))
 
     if piece.rows > _ROWS_NAMED and all(fail([row]) for row in (0, piece.rows // 2, piece.rows - 1)):
         return []  # any row will do, and a large model's replays are slow
@@ -80,7 +106,7 @@ def _failing_rows(piece: Piece, fails: Fails) -> list[int]:
     return [] if not found or (others and fail(others)) else sorted(found)
 
 
-def _rows(rows: list[int]) -> str:
+def in_words(rows: list[int]) -> str:
     named = ", ".join(map(str, rows[:_ROWS_NAMED]))
     if len(rows) > _ROWS_NAMED:
         named += f" and {len(rows) - _ROWS_NAMED:,} more"

@@ -3,6 +3,7 @@
 import math
 
 from ..schema.records import Measurements, Step
+from .course import Course
 
 _MOST_POINTS, _THINNED_EVERY = 128, 64  # of each probe's samples; steps
 
@@ -12,12 +13,15 @@ class History:
         self._measured, self._most_steps = measured, most_steps
         self.last: Step | None = None
         self.step = -1
+        self.course = Course()
 
     def add(self, step: int, record: Step) -> None:
         """For the same step again, `record` is another optimizer's part of it."""
         measured, watched = self._measured, self._measured.watched
         if watched and step == self.step:
             record = self._with_the_earlier_part(record)
+        else:
+            self.course.add(step, record.loss, record.lr)
         self.last, self.step = record, step
         if watched is None or watched.steps % watched.stride == 0:
             measured.add(record)

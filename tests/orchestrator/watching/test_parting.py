@@ -12,16 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import orchestrator
-from orchestrator.watching import folder as folders
 from tests.conftest import SHARED
 from tests.orchestrator.watching.conftest import command
 
 DATA = torch.randn(96, 6, generator=torch.Generator().manual_seed(1))
-
-
-@pytest.fixture(autouse=True)
-def no_page(monkeypatch):
-    monkeypatch.setattr(folders, "save_report", lambda results: None)
 
 
 class Steeper(torch.autograd.Function):
@@ -63,7 +57,7 @@ def train(out, stop=6, saved=None, lose=(), rows=8, parts=1, then=None, autocast
         if "random" not in lose:
             torch.set_rng_state(saved["random"])
     checkpoint = None
-    with orchestrator.watch(model, out=out):
+    with orchestrator.watch(model, optimizer, out=out):
         for step in range(start, stop):
             epoch, place = divmod(step - start * ("place" in lose), len(DATA) // rows)
             order = changes.get("order", lambda epoch: torch.arange(len(DATA)))(epoch)
@@ -253,7 +247,7 @@ def test_a_long_run_keeps_few_marks_but_that_of_its_checkpoint(tmp_path, monkeyp
 def test_fingerprints_hold_neither_the_data_nor_its_mean(tmp_path):
     model, x = nn.Sequential(nn.Flatten(), nn.Linear(16, 16)), torch.full((4, 4, 4), 7351.25)
     optimizer = torch.optim.SGD(model.parameters(), 1e-9)
-    with orchestrator.watch(model, out=tmp_path):
+    with orchestrator.watch(model, optimizer, out=tmp_path):
         for _ in range(3):
             model(x).tanh().square().mean().backward()
             optimizer.step()
