@@ -14,8 +14,12 @@ def run(arguments: Namespace) -> int:
     if arguments.trial:
         print(explain(results, [results.find(arguments.trial)], alone=True))
         return 0
-    chosen = [result for result in results.finished if not result.holds or result.warnings or result.measured.spikes]
+    chosen = [
+        result for result in results.finished if not result.holds or result.warnings or result.measured.spikes
+    ]
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in results.counts.items())
+    if outlooks := sum(result.outlook is not None for result in results.finished):
+        counts += f"; {outlooks:,} with an outlook"
     finished = f"{len(results.finished):,} of {len(results.sweep.trials):,} trials finished"
     print(f"{finished}: {counts}." if counts else f"{finished}.")
     if not chosen:  # nothing went wrong, so the margins are what there is to say

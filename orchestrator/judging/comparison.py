@@ -118,7 +118,8 @@ def _changes(old: Result, new: Result, old_seeds: list[Result], parting: Parting
         return  # the figures of a run that broke off say nothing more
     if old.verdict == new.verdict == Verdict.STABLE and bool(old.outlook) != bool(new.outlook):
         yield Change("outlook", old.outlook, new.outlook, "worse" if new.outlook else "better")
-    if old.holds and new.verdict == Verdict.STABLE and new.unseen:
+    is_alike = set_up_of(old.trial)[1:] == set_up_of(new.trial)[1:]  # or it has other checks and other memory
+    if is_alike and old.holds and new.verdict == Verdict.STABLE and new.unseen:
         yield Change(
             "checks", "none skipped", f"{', '.join(check.name for check in new.unseen)} skipped", "worse"
         )
@@ -128,7 +129,8 @@ def _changes(old: Result, new: Result, old_seeds: list[Result], parting: Parting
         yield Change("headroom", was, now, _way(was - now) if min(was, now) < _AMPLE_HEADROOM else "changed")
     was, now = old.metrics["peak_bytes"], new.metrics["peak_bytes"]
     if was and now and abs(now - was) > _MEMORY_NOISE * was:
-        yield Change("memory", was, now, _way(now - was) if old.emulated == new.emulated else "changed")
+        is_comparable = is_alike and old.emulated == new.emulated
+        yield Change("memory", was, now, _way(now - was) if is_comparable else "changed")
 
 
 def _at_shared_steps(old: Measurements, new: Measurements, parting: Parting) -> list[Measurements]:

@@ -55,11 +55,11 @@ def describe_parting(parting: Parting) -> Iterator[str]:
 def conclusion_of(comparison: Comparison) -> str:
     compared = wording.counted(len(comparison.pairs), "trial")
     parted = sum(pair.parting.first is not None for pair in comparison.pairs)
-    where = f" The runs part in {parted:,}." if parted else ""
+    where = f"The runs part in {parted:,} of {compared}. " if parted else ""
     if comparison.worse:
-        return f"NEW is worse in {len(comparison.worse):,} of {compared}.{where}"
+        return f"{where}NEW is worse in {len(comparison.worse):,} of {compared}."
     if comparison.changed or parted:
-        return f"NEW is worse in none of {compared}.{where}"
+        return f"{where}NEW is worse in none of {compared}."
     return f"Nothing changed beyond noise in {compared}."
 
 

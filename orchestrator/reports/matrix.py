@@ -15,7 +15,7 @@ SIGNS = {
     "broken": "✕",
     "inconclusive": "?",
     "skipped": "○",
-    "error": "!",
+    "error": "⊘",
     UNFINISHED: "…",
 }
 

@@ -198,6 +198,7 @@ class Session:
         if files is None or adapter is None:
             return
         responder = adapter.responder
+        adapter.watched.healed_at = responder.healed_at
         result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
         if news := self._resume.news(result):
             self._keep(news, adapter.measured)

@@ -33,7 +33,11 @@ def last_updates(subject: Subject, gradient_scale: float) -> Iterator[LastUpdate
     groups = {w: (each, g) for each in subject.optimizers for g in each.param_groups for w in g["params"]}
     own = {}
     for name, weight in subject.updated.items():
-        if weight in groups and weight.grad is not None and not (weight.grad.is_sparse or weight.is_complex()):
+        if (
+            weight in groups
+            and weight.grad is not None
+            and not (weight.grad.is_sparse or weight.is_complex())
+        ):
             optimizer, group = groups[weight]
             if figures := _figures(optimizer.state.get(weight, {}), group, weight):
                 own[name] = figures

@@ -210,7 +210,9 @@ class Fingerprints(Probe):
             subject = self.subject
             weights = [subject.updated.get(name, each) for name, each in subject.parallel.parameters.items()]
             held = {w for group in optimizer.param_groups for w in group["params"]} if optimizer else weights
-            self._sampled[optimizer] = _spread([w for w in weights if w.requires_grad and w in held], _WEIGHTS)
+            self._sampled[optimizer] = _spread(
+                [w for w in weights if w.requires_grad and w in held], _WEIGHTS
+            )
         return self._sampled[optimizer]
 
     def _of_an_optimizer(self, optimizer: Optimizer) -> tuple[dict[str, Any], Samples]:

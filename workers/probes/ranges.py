@@ -81,7 +81,10 @@ class Logits:
             dim = 1 if name == "cross_entropy" else given.get("dim")
             rows = values.movedim(-1 if dim is None else dim, -1).flatten(0, -2)
             rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].float()
-            self.log_z, self.saturated = rows.logsumexp(-1).mean(), (rows.softmax(-1).amax(-1) == 1).float().mean()
+            self.log_z, self.saturated = (
+                rows.logsumexp(-1).mean(),
+                (rows.softmax(-1).amax(-1) == 1).float().mean(),
+            )
 
 
 class Ranges(Probe):

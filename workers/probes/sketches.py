@@ -1,4 +1,4 @@
-"""A step in detail, for its fingerprint: the size and mean of each weight, buffer, activation and gradient."""
+"""A step's fingerprint in detail: the size and mean of each weight, buffer, activation and gradient."""
 
 import math
 import weakref

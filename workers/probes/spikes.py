@@ -1,4 +1,4 @@
-"""Why the loss jumped. It costs nothing until it does, and then replays the step with and without each cause."""
+"""Why the loss jumped. Only once it has is the step replayed, with and without each cause."""
 
 import math
 from collections import defaultdict
@@ -57,7 +57,8 @@ class Spikes(Probe):
             spike = _Inquiry(watch, spike).explained(data_counts=stands_out)
         except Unseen as reason:
             spike = replace(spike, message=f"It could not be replayed. {reason}")
-        if spike.cause not in (Cause.UNKNOWN, Cause.BATCH) or (stands_out and not may_be_meant):
+        counts = spike.cause not in (Cause.UNKNOWN, Cause.BATCH) or (stands_out and not may_be_meant)
+        if counts and not (goes_on and spike.cause == Cause.UNKNOWN):
             self.measured.spikes = [*(spikes[:-1] if goes_on else spikes), spike]
         return ()
 
@@ -80,7 +81,9 @@ class _Forward(Observer):
     def forward(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in hookable(model.named_modules()) if self._looks else ():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._note, name.rpartition(".")[0])))
+                hooks.enter_context(
+                    module.register_forward_pre_hook(partial(self._note, name.rpartition(".")[0]))
+                )
                 hooks.enter_context(module.register_forward_hook(partial(self._note, name)))
             if self._looks:
                 hooks.enter_context(seeing_calls(self.logits.see))
@@ -105,19 +108,26 @@ class _Inquiry:
         if spike.shape == Shape.COLLAPSE:
             return self._softmax() or spike
         if self._is_gone(self._loss):
-            return replace(spike, message=f"A replay of the step has a loss of {self._loss:.4g}.")
+            whose = (
+                "the first rank's part"
+                if self._subject.is_live and len(looks) < self._subject.ranks.size
+                else "the step"
+            )
+            return replace(spike, message=f"A replay of {whose} has a loss of {self._loss:.4g}.")
         if self._subject.spec.precision != "fp32":
             exact = self._mean(lambda moment: self._run(moment, in_fp32=True))
             if self._is_gone(exact):
                 message = f"Precision is the cause: in fp32 the same step has a loss of {exact:.4g}."
                 return self._as(Cause.PRECISION, message, "Run `orchestrate check`, which finds the op.")
         before = self._mean(lambda moment: self._run(replace(moment, batch=earlier)))
-        if self._is_gone(before):
+        if spike.shape == Shape.SPIKE and self._is_gone(before):
             return self._data(before) if data_counts else spike
-        self._in_the_weights = f"The batch before has a loss of {before:.4g} on these weights too."
+        self._in_the_weights = f"On these weights, the batch before has a loss of {before:.4g}."
         lag = None if (found := self._rate() or self._softmax()) else self._lag()
         found = found or self._logits(lag) or lag
-        tried = "No jump in the rate, lagging second moment, attention logit or saturated softmax explains it."
+        tried = (
+            "No jump in the rate, lagging second moment, attention logit or saturated softmax explains it."
+        )
         return found or replace(spike, message=f"{self._in_the_weights} {tried}")
 
     def _as(self, cause: Cause, message: str, cure: str, **more: Any) -> Spike:
@@ -152,7 +162,9 @@ class _Inquiry:
         _, name, rows, rest = answers[rank]
         name += f" on rank {rank}" if len(answers) > 1 else ""
         if rows:
-            message = f"The cause is {bad_data.in_words(rows)} of {name}: without that, its loss is {rest:.4g}."
+            message = (
+                f"The cause is {bad_data.in_words(rows)} of {name}: without that, its loss is {rest:.4g}."
+            )
             return self._as(Cause.ROWS, message, "Mend or drop those rows.", rows=rows)
         message = (
             f"The cause is {name}, though no few rows of it were found to be: the batch before has a loss of "
@@ -179,7 +191,10 @@ class _Inquiry:
         subject, moment = self._subject, self._replays.moment
         if subject.ranks.any(bool(self._replays.replayer.pager.budget)):  # there is no room for more weights
             return None
-        scale, limit = subject.conduct.gradient_scale if subject.conduct else 1.0, self._watch.measured.clip_norm
+        scale, limit = (
+            subject.conduct.gradient_scale if subject.conduct else 1.0,
+            self._watch.measured.clip_norm,
+        )
         if limit and not subject.is_live:  # which has yet to clip
             scale = max(1.0, self._watch.grad_norm / limit)
         weights, count = dict(moment.weights) if moment else {}, 0
@@ -206,7 +221,9 @@ class _Inquiry:
         loss = self._with_another_update(at_the_old_rate)
         if loss is not None and loss < self._loss:
             message += f" With the last update at the old rate, the loss is {loss:.4g}."
-        return self._as(Cause.RATE, message, f"Keep the rate near {before:.3g}, or raise it slowly and less far.")
+        return self._as(
+            Cause.RATE, message, f"Keep the rate near {before:.3g}, or raise it slowly and less far."
+        )
 
     def _softmax(self) -> Spike | None:
         spike = self._spike
@@ -231,7 +248,8 @@ class _Inquiry:
             return None
         message = (
             f"The attention logits of {module or 'the model'} have grown from {first[0]:,.3g} to "
-            f"{self._logit:,.0f}, so that a small update moves all of a query's attention. {self._in_the_weights}"
+            f"{self._logit:,.0f}, so that a small update moves all of a query's attention. "
+            f"{self._in_the_weights}"
         )
         cure = "Normalise the queries and the keys (QK-norm), or lower the rate."
         return self._as(Cause.ATTENTION_LOGITS, message, cure, module=module)
@@ -256,8 +274,9 @@ class _Inquiry:
             return None
         module = max(gains, key=gains.__getitem__, default="")
         message = (
-            f"Adam's second moment lags in {module or 'the model'}: the gradient is {lags[module]:,.3g} times its "
-            f"root, so the steps are too long. Had it kept up in the last update, the loss would be {loss:.4g}."
+            f"Adam's second moment lags in {module or 'the model'}: the gradient is {lags[module]:,.3g} "
+            "times its root, so the steps are too long. Had it kept up in the last update, the loss would be "
+            f"{loss:.4g}."
         )
         cure = (
             "Keep it from decaying, with amsgrad=True. If that gradient was never so large before, "

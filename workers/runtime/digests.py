@@ -85,7 +85,7 @@ def _factors(place: int, length: int, device: torch.device) -> Tensor:
 
 
 class Totals:
-    """By name, how many values there were, their sum and the sum of their squares. These add up over parts."""
+    """By name, the number of values, their sum and the sum of their squares, which add up over parts."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[str, int, Tensor, Tensor]] = []

@@ -35,26 +35,34 @@ class Course:
         """With no cause yet."""
         if self._count < SPIKE_START or not math.isfinite(loss):
             return None
-        if self.open:
-            has_grown = loss - self.open.before > limits.GROWN * (self.open.loss - self.open.before)
-            return replace(self.open, step=step, loss=loss) if has_grown else None
-        level, best = self._level, self._best
-        least = max(limits.OF_THE_LEVEL * abs(level), limits.OF_THE_FALL * abs(self._first - level))
-        if loss - level > least:
-            earlier = max(islice(self._rises, len(self._rises) - _BUILDING_UP))
-            noise = max(limits.OVER_EARLIER_RISES * earlier * abs(level), limits.OVER_SCATTER * _scatter(self._losses))
-            if loss - level > noise:
-                return Spike(step, Shape.SPIKE, level, loss)
-        latest = [loss, *islice(reversed(self._losses), _IN_A_ROW - 1)]
-        if min(latest) - best > max(
+        level, best, latest = self._level, self._best, [loss, *islice(reversed(self._losses), _IN_A_ROW - 1)]
+        lasts = min(latest) - best > max(
             limits.LASTING_OF_THE_LEVEL * abs(best),
             limits.LASTING_OF_THE_FALL * abs(self._first - best),
             limits.OVER_SCATTER * self._scatter_at_best,
-        ):
+        )
+        if self.open:
+            if loss - self.open.before > limits.GROWN * (self.open.loss - self.open.before):
+                return replace(self.open, step=step, loss=loss)
+            has_become_a_rise = lasts and self.open.shape == Shape.SPIKE and loss > self.open.before
+            return Spike(step, Shape.RISE, self.open.before, loss) if has_become_a_rise else None
+        if self._is_a_spike(loss - level):
+            return Spike(step, Shape.SPIKE, level, loss)
+        if lasts:
             return Spike(step, Shape.RISE, best, loss)
-        if not (self._has_collapsed or self.is_signed) and max(level, *latest) < limits.VANISHED < self._first:
+        if (
+            not (self._has_collapsed or self.is_signed)
+            and max(level, *latest) < limits.VANISHED < self._first
+        ):
             return Spike(step, Shape.COLLAPSE, self._first, loss)
         return None
+
+    def _is_a_spike(self, rise: float) -> bool:
+        level = self._level
+        if rise <= max(limits.OF_THE_LEVEL * abs(level), limits.OF_THE_FALL * abs(self._first - level)):
+            return False
+        earlier = max(islice(self._rises, len(self._rises) - _BUILDING_UP)) * abs(level)
+        return rise > max(limits.OVER_EARLIER_RISES * earlier, limits.OVER_SCATTER * _scatter(self._losses))
 
     def add(self, step: int, loss: float, rate: float) -> None:
         if not math.isfinite(loss):
@@ -84,7 +92,9 @@ class Course:
         """Whether it is more than the long tail of a noisy loss."""
         if spike.shape == Shape.COLLAPSE or min(spike.before, *self._losses) <= 0:
             return spike.shape != Shape.COLLAPSE
-        return math.log(spike.loss / spike.before) > limits.OVER_LOG_SCATTER * _scatter(map(math.log, self._losses))
+        return math.log(spike.loss / spike.before) > limits.OVER_LOG_SCATTER * _scatter(
+            map(math.log, self._losses)
+        )
 
     def _follow(self, spike: Spike, step: int, loss: float) -> None:
         self._calm = self._calm + 1 if loss - spike.before < limits.GONE * (spike.loss - spike.before) else 0

@@ -52,11 +52,14 @@ class Difference:
 
 @dataclass
 class Parting:
-    differences: list[Difference] = field(default_factory=list)  # the first, and others that are not its effect
+    differences: list[Difference] = field(
+        default_factory=list
+    )  # the first, and others that are not its effect
     steps: int = 0  # that were compared
     rounding_from: int | None = None  # the first step that is not the same to the bit
     resumed: str = ""  # "old" or "new", if that run goes on from a step of the other
     resumed_at: int | None = None
+    first_step: int = 0  # of the run that began first, if that too was resumed
     shift: int = 0  # the other run's own number for the resumed run's step 0
     unseen: list[str] = field(default_factory=list)  # what could not be compared, and why
 

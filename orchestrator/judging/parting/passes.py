@@ -88,7 +88,9 @@ class Passes:
     def _set_otherwise(self) -> list[str]:
         """Modules of one class in both runs, with another eps or the like."""
         was, now = self.old.marks.modules, self.new.marks.modules
-        return [name for name in now if name in was and was[name][0] == now[name][0] and was[name] != now[name]]
+        return [
+            name for name in now if name in was and was[name][0] == now[name][0] and was[name] != now[name]
+        ]
 
     def _in_backward(self, tolerance: float) -> Difference | None:
         was, now = self._gradients
@@ -96,7 +98,9 @@ class Passes:
         norms = f"The gradient's norm is {self.one.grad_norm:.6g} against {self.other.grad_norm:.6g}"
         found = dict(self.backward)
         if found:
-            weights = self.old.sizes(self.one.step, "weights").keys() & self.new.sizes(self.other.step, "weights")
+            weights = self.old.sizes(self.one.step, "weights").keys() & self.new.sizes(
+                self.other.step, "weights"
+            )
             found |= dict.fromkeys(sorted((was.keys() ^ now.keys()) & weights), math.inf)
         beyond = [name for name, error in found.items() if error > tolerance]
         if not beyond:

@@ -1,4 +1,4 @@
-"""Which step of a run another goes on from, and what shows a loss of state where the first has no such step."""
+"""Which step of a run another goes on from, and what shows a loss where the first run ended there."""
 
 import math
 from collections import defaultdict

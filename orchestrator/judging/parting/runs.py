@@ -36,7 +36,9 @@ class Rounding:
         specs = old.spec, new.spec
         modes = [MODES[spec.precision] for spec in specs]
         same_ranks = len({(spec.world_size, spec.wrap.shard) for spec in specs}) == 1
-        set_ups = [(r.spec.precision, r.spec.train.accumulate, r.spec.train.compile, r.hardware) for r in (old, new)]
+        set_ups = [
+            (r.spec.precision, r.spec.train.accumulate, r.spec.train.compile, r.hardware) for r in (old, new)
+        ]
         same = same_ranks and set_ups[0] == set_ups[1]
         spacing = max(mode.format.spacing for mode in modes)
         if not same and any(spec.device == "cuda" for spec in specs):  # whose convolutions use TF32

@@ -35,7 +35,10 @@ def _resumed(earlier: Run, later: Run, mark: Mark, side: str) -> Parting:
     step, walk = int(mark.step), _Walk(earlier, later, int(mark.step))
     if mark is earlier.end:
         parting, first = Parting(steps=1), later.steps[0]
-        found = [*walk.in_the_state(mark, first), *resumes.started_again(earlier, later, step, parting.unseen)]
+        found = [
+            *walk.in_the_state(mark, first),
+            *resumes.started_again(earlier, later, step, parting.unseen),
+        ]
         if mark.settings == earlier.steps[0].settings:  # and so follow no schedule
             found += filter(None, [states.in_settings(earlier, later, mark, first)])
         parting.differences = [replace(each, step=step) for each in found]
@@ -62,6 +65,7 @@ def _as_a_loss(found: Difference, resumed_at: int) -> Difference:
 
 
 def _counted_from(first: int, parting: Parting) -> Parting:
+    parting.first_step = first
     parting.differences = [replace(each, step=first + each.step) for each in parting.differences]
     parting.rounding_from = None if parting.rounding_from is None else first + parting.rounding_from
     return parting
@@ -71,7 +75,9 @@ class _Walk:
     def __init__(self, old: Run, new: Run, shift: int) -> None:
         self._old, self._new, self._shift = old, new, shift
         self._limits = Rounding.between(old, new)
-        self._pairs = [(old.steps[s + shift], mark) for s, mark in new.steps.items() if s + shift in old.steps]
+        self._pairs = [
+            (old.steps[s + shift], mark) for s, mark in new.steps.items() if s + shift in old.steps
+        ]
         self._is_first = True
         self._idle: set[Aspect] = set()  # it has differed to no effect, so its fingerprint says nothing
         self.rounding = 0.0  # the largest error so far. Once there is one, it is in the weights, and grows
@@ -80,13 +86,17 @@ class _Walk:
         parting, before = Parting(), None
         for index, (one, other) in enumerate(self._pairs):
             step, after_a_gap = int(one.step), before is not None and one.step > before + 1
-            if self.rounding and not self._is_first and (one.scale, one.updates) != (other.scale, other.updates):
-                if self._limits.same_ranks and one.scale and other.scale:
-                    break  # rounding has tipped a loss scaler, and the runs are out of step
+            is_tipped = one.scale and other.scale and (one.scale, one.updates) != (other.scale, other.updates)
+            if is_tipped and self.rounding and not self._is_first:
+                break  # rounding has made one loss scaler skip, and the runs are out of step
             found = self._in_a_step(one, other, after_a_gap)
             parting.steps, self._is_first = index + 1, False
             if found:
-                gap = f" No step after {before:,.0f} was kept, so it may have begun sooner." if after_a_gap else ""
+                gap = (
+                    f" No step after {before:,.0f} was kept, so it may have begun sooner."
+                    if after_a_gap
+                    else ""
+                )
                 parting.differences = [replace(each, step=step, message=each.message + gap) for each in found]
                 parting.differences += self._later_losses(index + 1) if self._shift else []
                 break
@@ -114,7 +124,9 @@ class _Walk:
                 found.append(each)
             else:
                 self._idle.add(each.aspect)
-        causes = {Aspect.WEIGHTS, Aspect.BATCH, Aspect.BUFFERS, Aspect.RANDOM} & {each.aspect for each in found}
+        causes = {Aspect.WEIGHTS, Aspect.BATCH, Aspect.BUFFERS, Aspect.RANDOM} & {
+            each.aspect for each in found
+        }
         found += [computed] if computed and not causes else []
         self.rounding = max(self.rounding, passes.largest_error)
         aspects = {each.aspect for each in found}
@@ -132,7 +144,9 @@ class _Walk:
         old, new, is_first = self._old, self._new, self._is_first
         error = states.sampled_error(one, other)
         is_a_resume = is_first and self._shift > 0
-        if is_a_resume and not any(a == b != c for a, b, c in zip(one.weights, other.weights, old.steps[0].weights)):
+        if is_a_resume and not any(
+            a == b != c for a, b, c in zip(one.weights, other.weights, old.steps[0].weights, strict=True)
+        ):
             self.rounding = error  # the runs had drifted apart before
         exact = not self.rounding
         for aspect in (Aspect.WEIGHTS, Aspect.BUFFERS):

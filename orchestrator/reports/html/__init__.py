@@ -1,5 +1,6 @@
-"""report.html: one page that needs no network. docs/report.md describes it."""
+"""report.html, and the page of `compare`. Neither needs a network. docs/report.md describes them."""
 
 from .page import render
+from .pairs import render_comparison
 
-__all__ = ["render"]
+__all__ = ["render", "render_comparison"]

@@ -1,5 +1,6 @@
 """What the page's script needs to show one trial."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from ...definitions import Fix, Trial
 from ...judging import products
+from ...judging.curves import kept_steps
 from ...judging.outlooks import horizon
 from ...judging.results import Result, Results
 from ...judging.stalls import losses_of_updates
@@ -15,9 +17,11 @@ from ...workers.schema.modes import MODES
 from ...workers.schema.quantisations import QUANTISATIONS
 from ...workers.schema.records import Layer
 from ...workers.schema.thresholds import comparison_window
-from ...workers.schema.vocabulary import Status, Verdict
+from ...workers.schema.vocabulary import Ended, Status, Verdict
+from ..costs import amount
+from ..explanation import account_of, heading_of
 from ..matrix import UNFINISHED
-from ..wording import command_line, duration, place, size, skipped_checks, title
+from ..wording import command_line, duration, heading, place, size, skipped_checks, title
 from . import series
 
 _LEAST_LOST_SHOWN = 0.05
@@ -41,6 +45,11 @@ class Figure:
 FIGURES = {
     "peak_bytes": Figure("Peak memory", size, "The most that the fullest rank's tensors took on its device."),
     "step_seconds": Figure("Step time", duration),
+    "gpu_step_seconds": Figure(
+        "GPU step time (predicted)", duration, "For the sweep's gpu, from a traced step."
+    ),
+    "gpu_hours": Figure("GPU-hours (predicted)", amount, "For a run of train.total_steps, on all its ranks."),
+    "gpu_cost": Figure("Price (predicted)", amount, "Those hours at gpu_hour_price."),
     "final_loss": Figure("Final loss", "{:.4g}".format, "The mean loss of the last steps."),
     "twin_gap": Figure(
         "Gap to twin",
@@ -79,6 +88,29 @@ FIGURES = {
 }
 
 
+def state_of(result: Result) -> str:
+    """Its verdict; or that it is stable only so far, or went on after its fault."""
+    watched = result.measured.watched
+    if (
+        watched
+        and watched.healed_at is not None
+        and result.fix
+        and result.fix.plan
+        and watched.how != Ended.STOPPED
+    ):
+        return "healed"
+    return "outlook" if result.verdict == Verdict.STABLE and result.outlook else result.verdict
+
+
+def to_copy(result: Result, results: Results) -> str:
+    """Its fix: overrides for a sweep, and a line of Python for a script, which takes none."""
+    fix = result.fix
+    if fix and fix.plan and result.trial.watched:
+        plan = json.dumps(str(results.store.folder.absolute() / fix.plan), ensure_ascii=False)
+        return f"import orchestrator; orchestrator.apply_plan(model, {plan})"
+    return command_line(fix.overrides) if fix else ""
+
+
 class Details:
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -95,6 +127,18 @@ class Details:
         shown = named | {
             "verdict": result.verdict,
             "reason": result.judgement.reason,
+            "healed": _healed(result),
+            "findings": [vars(each) | {"heading": heading(each), "reach": None} for each in result.findings],
+            "spikes": [
+                {
+                    "step": each.step,
+                    "heading": heading_of(each),
+                    "account": account_of(each),
+                    "cure": each.cure,
+                }
+                for each in measured.spikes
+            ],
+            "launchBound": bool(trial.forecast and trial.forecast.waits_for_launches),
             "twin": trial.twin,
             "emulated": result.emulated,
             "data": measured.data_source,
@@ -103,7 +147,7 @@ class Details:
             "log": f"logs/{trial.id}.log" if result.verdict == "error" and not trial.watched else "",
             "unseen": skipped_checks(result.unseen),
             "warnings": result.other_warnings,
-            "fix": result.fix and _fix(result.fix),
+            "fix": result.fix and _fix(result.fix, trial) | {"copy": to_copy(result, self._results)},
             "next": self._next_command(result),
             "figures": [_figure(result, metric) for metric in FIGURES],
             "validation": {name: f"{found.values[-1]:.4g}" for name, found in measured.validation.items()},
@@ -127,14 +171,15 @@ class Details:
         twin, tolerance = self._results.twin_of(result), result.metrics["twin_tolerance"]
         twin_losses = twin.measured.losses if twin else []
         gaps = list(map(sub, measured.losses, twin_losses)) if tolerance else []
-        stride = measured.watched.stride if measured.watched else 1
-        steps = range(0, stride * len(measured.losses), stride)
+        steps = kept_steps(measured)
+        stride = steps.step
         return {
             "steps": max(measured.step_count, steps[-1] + 1),
             "stride": stride,
             "partedAt": result.metrics["parted_at"],
             "window": stride * comparison_window(len(measured.losses)),
             "tolerance": tolerance,
+            "endsBelow": bool(tolerance and result.metrics["twin_gap"] < -tolerance),
             "loss": series.noisy_curve(steps, measured.losses, most, twin_losses),
             "gap": series.noisy_curve(steps, gaps, most) if gaps else None,
             "gradNorm": series.noisy_curve(steps, measured.grad_norms, most),
@@ -189,6 +234,11 @@ def _quantised(result: Result, most: int) -> dict[str, Any] | None:
     }
 
 
+def _healed(result: Result) -> dict[str, int | None] | None:
+    watched = result.measured.watched
+    return {"step": watched.healed_at} if watched and state_of(result) == "healed" else None
+
+
 def _outlook(result: Result) -> dict[str, Any] | None:
     if result.outlook is None:
         return None
@@ -212,17 +262,17 @@ def _figure(result: Result, metric: str) -> str:
     partial = result.measured.status != Status.FINISHED and metric in ("headroom", "skipped_steps")
     if value is None or partial or (metric in ("skipped_steps", "lost_update_share") and not value):
         return ""
-    return FIGURES[metric].written(value)
+    run = f" for {result.trial.spec.train.total_steps:,} steps" if metric in ("gpu_hours", "gpu_cost") else ""
+    return FIGURES[metric].written(value) + run
 
 
-def _fix(fix: Fix) -> dict[str, Any]:
+def _fix(fix: Fix, trial: Trial) -> dict[str, Any]:
     notes = []
     if fix.proof:
         notes.append(fix.proof)
     elif fix.verified:
-        seeds = "seed" if len(fix.seeds) == 1 else "seeds"
-        where = f" on {seeds} {', '.join(map(str, fix.seeds))}" if fix.seeds else ""
-        notes.append(f"Verified by training again{where}")
+        seeds = [f"{'its own' if seed == trial.spec.seed else 'a new'} seed, {seed}" for seed in fix.seeds]
+        notes.append(" on ".join(["Verified by training again", *filter(None, [", and on ".join(seeds)])]))
     elif fix.overrides:
         notes.append("Not verified by training")
     if fix.fp32_share:
@@ -232,7 +282,7 @@ def _fix(fix: Fix) -> dict[str, Any]:
         extra = f" ({sign}{size(fix.extra_bytes)})" if fix.extra_bytes else ""
         notes.append(f"peak memory {size(fix.peak_bytes)}{extra}")
     return {
-        "overrides": command_line(fix.overrides),
+        "plan": fix.plan if trial.watched else None,
         "summary": fix.summary,
         "notes": " · ".join(notes),
         "tried": fix.tried,

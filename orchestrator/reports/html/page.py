@@ -1,69 +1,68 @@
 """Fills the page's template. The tables are plain HTML; a script adds the charts and the open trial."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from jinja2.utils import htmlsafe_json_dumps
-
 from ...judging.results import Results
-from ...workers.schema import serial
 from ...workers.schema.modes import MODES
-from ...workers.schema.vocabulary import Verdict
-from .. import costs, wording
+from ...workers.schema.vocabulary import Severity
+from .. import costs, explanation, wording
 from ..matrix import SIGNS, UNFINISHED, Cell, Matrix, matrix_of
 from .advice import advice_of
-from .details import FIGURES, Details
+from .details import FIGURES, Details, state_of, to_copy
+from .layout import filled
 from .tradeoffs import tradeoffs_of
-from .troubles import is_troubled, outlooks_of, troubles_of
+from .troubles import is_troubled, outlooks_of, skipped_of, troubles_of
 
-_HERE = Path(__file__).parent
-_LIBRARIES = ("d3-7.9.2.min.js", "plot-0.6.19.min.js")
-_SCRIPTS = ("elements.js", "charts.js", "trial.js", "address.js", "matrix.js", "report.js")
+_SCRIPTS = ("reach.js", "trial.js", "address.js", "matrix.js", "report.js")
 _MOST_OPEN_ROWS = 30  # with more, each recipe starts folded into one row of counts
-_SIGNS = SIGNS | {"outlook": "↘"}
+_MOST_NAMED = 3  # recipes in the heading
+_SIGNS = {"stable": "", "outlook": "!", "healed": "✚"} | SIGNS  # an outlook's is the terminal's
 
 
 def render(results: Results) -> str:
     matrix = matrix_of(results)
-    environment = Environment(
-        loader=FileSystemLoader(_HERE / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("report.html").render(
+    states = Counter(map(state_of, results.finished)) + Counter({UNFINISHED: len(results.unfinished)})
+    watched = any(trial.watched for trial in results.sweep.trials)
+    return filled(
+        "report.html",
+        _SCRIPTS,
+        _data(results, matrix),
         sweep=results.sweep,
+        heading=_heading(list(matrix.rows), watched),
         folder=results.store.folder.resolve().name,
-        counts=results.counts | ({UNFINISHED: len(results.unfinished)} if results.unfinished else {}),
+        counts={state: states[state] for state in _SIGNS if state in states},
         on_cpu=any(trial.spec.device == "cpu" for trial in results.sweep.trials),
-        watched=any(trial.watched for trial in results.sweep.trials),
+        watched=watched,
+        healed=[result for result in results.finished if state_of(result) == "healed"],
+        findings=results.findings,
+        severities=Counter(finding.severity == Severity.FAULT for _, finding in results.findings),
         advice=advice_of(results, matrix),
         recommended=set(_recommended_ids(results)),
         troubles=troubles_of(results),
         outlooks=outlooks_of(results),
+        spiked=[result for result in results.finished if result.measured.spikes],
+        skipped=skipped_of(results),
         matrix=matrix,
         folded=sum(map(len, matrix.rows.values())) > _MOST_OPEN_ROWS,
         tally=_tally,
+        own_words=_own_words,
         search_text=_search_text,
         is_troubled=is_troubled,
         signs=_SIGNS,
-        state_of=_state,
-        wording=wording,
+        state_of=state_of,
+        state_of_cell=_state,
+        to_copy=lambda result: to_copy(result, results),
+        explanation=explanation,
         costs=costs,
         predicted=results.ranks_by_prediction,
-        data=htmlsafe_json_dumps(_data(results, matrix), serial.dumps, separators=(",", ":")),
-        style=_read("templates", "report.css"),
-        licences=_read("vendor", "d3-LICENSE.txt", "plot-LICENSE.txt"),
-        libraries=_read("vendor", *_LIBRARIES),
-        script=_read("templates", *_SCRIPTS),
     )
 
 
-def _read(folder: str, *names: str) -> str:
-    return "\n".join((_HERE / folder / name).read_text(encoding="utf-8") for name in names)
+def _heading(recipes: list[str], watched: bool) -> str:
+    names = [recipe.rpartition("/")[2] or recipe for recipe in recipes]
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return f"{'Run' if watched else 'Sweep'} of {', '.join(names[:_MOST_NAMED])}{more}"
 
 
 def _recommended_ids(results: Results) -> list[str]:
@@ -77,21 +76,27 @@ def _tally(rows: dict[str, dict[str, Cell]], precision: str) -> dict[str, int]:
 
 
 def _state(cell: Cell) -> str:
-    """Its verdict, or "outlook" where it is stable only so far."""
-    return (
-        "outlook" if cell.result and cell.verdict == Verdict.STABLE and cell.result.outlook else cell.verdict
-    )
+    return state_of(cell.result) if cell.result else cell.verdict
+
+
+def _own_words(cell: Cell) -> str:
+    """What the filter matches whole, so that `fp32` does not find a fix that mentions it."""
+    mode = cell.trial.spec.precision
+    words = [mode, mode.partition("-")[0], cell.verdict, _state(cell), *wording.overrides_of(cell.trial)]
+    return " ".join(dict.fromkeys(words)).lower()
 
 
 def _search_text(cell: Cell) -> str:
-    """What the filter looks through: the set-up, and the verdict, fault, outlook and fix of every seed."""
+    """What else it looks through: the recipe, and all that was found on any seed."""
     trial = cell.trial
-    words = [trial.recipe, wording.variant(trial), trial.spec.precision, cell.verdict]
+    words = [trial.recipe, wording.variant(trial)]
     for result in cell.results:
         if fault := result.judgement.fault:
             words += [wording.place(fault), fault.op, fault.source]
         if result.outlook:
             words += ["outlook", wording.place(result.outlook)]
+        words += map(wording.heading, result.findings)
+        words += [f"spike {spike.cause} {spike.module}" for spike in result.measured.spikes]
         if result.fix:
             words += result.fix.overrides
     return " ".join(dict.fromkeys(filter(None, words))).lower()
@@ -113,6 +118,7 @@ def _data(results: Results, matrix: Matrix) -> dict[str, Any]:
         ],
         "formats": {name: mode.format for name, mode in MODES.items()},
         "signs": _SIGNS,
+        "reaches": [finding.reach for _, finding in results.findings if finding.reach],
         "tradeoffs": [
             {"recipe": recipe, "perRow": found.per_row, "points": found.points}
             for recipe, found in tradeoffs.items()

@@ -22,6 +22,7 @@ class Point:
     peak_bytes: int
     on_front: bool
     gpu_hours: float | None = None
+    run_steps: int | None = None  # that those are for
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,6 @@ def tradeoffs_of(cells: list[Cell], predicted: bool = False) -> Tradeoffs:
             least[group] = peak
         label = f"{cell.trial.spec.precision} {variant(cell.trial)}".strip()
         hours = cell.results[0].metrics["gpu_hours"] if predicted else None
-        points.append(
-            Point(cell.trial.id, label, group, cell.verdict, has_outlook, seconds, peak, on_front, hours)
-        )
+        figures = seconds, peak, on_front, hours, cell.trial.spec.train.total_steps
+        points.append(Point(cell.trial.id, label, group, cell.verdict, has_outlook, *figures))
     return Tradeoffs(per_row, points)

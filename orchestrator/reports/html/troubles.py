@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...judging.results import Result, Results
 from ..matrix import Cell
-from ..wording import overrides_of, place
+from ..wording import overrides_of, place, skipped_checks
 
 _TROUBLE = ("error", "broken", "degraded", "inconclusive")
 
@@ -23,6 +23,15 @@ class Trouble:
         return max(self.results, key=lambda r: (bool(r.fix and r.fix.overrides), r.fix is not None))
 
     @property
+    def by_fix(self) -> list["Trouble"]:
+        """Those that have the same fix, or none."""
+        groups: dict[object, list[Result]] = defaultdict(list)
+        for result in sorted(self.results, key=lambda result: result.fix is None):
+            fix = result.fix
+            groups[fix and (tuple(fix.overrides) or fix.summary, fix.verified)].append(result)
+        return [Trouble(self.what, alike) for alike in groups.values()]
+
+    @property
     def where(self) -> str:
         """Their precisions, and whatever else all of them have in common."""
         precisions = dict.fromkeys(result.trial.spec.precision for result in self.results)
@@ -32,7 +41,8 @@ class Trouble:
 
 
 def is_troubled(cell: Cell) -> bool:
-    return cell.warned or cell.verdict in _TROUBLE or any(result.outlook for result in cell.results)
+    found = (each.outlook or each.findings or each.measured.spikes or each.unseen for each in cell.results)
+    return cell.warned or cell.verdict in _TROUBLE or any(found)
 
 
 def troubles_of(results: Results) -> list[Trouble]:
@@ -51,4 +61,12 @@ def outlooks_of(results: Results) -> list[Trouble]:
     for result in results.finished:
         if result.outlook:
             groups[result.trial.recipe, place(result.outlook)].append(result)
+    return [Trouble(what, alike) for (_, what), alike in groups.items()]
+
+
+def skipped_of(results: Results) -> list[Trouble]:
+    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results.finished:
+        for line in skipped_checks(result.unseen):
+            groups[result.trial.recipe, line].append(result)
     return [Trouble(what, alike) for (_, what), alike in groups.items()]

@@ -3,15 +3,30 @@
 import math
 import random
 import re
+import shlex
 import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
-from orchestrator.definitions import Fix
+from orchestrator.definitions import Fix, Forecast, Gpu
+from orchestrator.judging.comparison import compare
 from orchestrator.judging.results import Results
-from orchestrator.reports.html import render
-from orchestrator.workers.schema.records import Fault, Layer, Measurements, Series, UpdateCheck, Watched
+from orchestrator.reports.html import render, render_comparison
+from orchestrator.workers.schema.fingerprints import Mark, Marks
+from orchestrator.workers.schema.records import (
+    Check,
+    Fault,
+    Finding,
+    Layer,
+    Measurements,
+    Reach,
+    Series,
+    UpdateCheck,
+    Watched,
+)
+from orchestrator.workers.schema.spikes import Spike
 from tests.orchestrator.tracking.sweeps import OVERFLOW, overflowed, stalling, stored, trained, trial
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -42,7 +57,7 @@ def show(browser, tmp_path):
 
     def opened(store, width=1400, height=900):
         page.set_viewport_size({"width": width, "height": height})
-        file.write_text(render(Results(store)), encoding="utf-8")
+        file.write_text(store if isinstance(store, str) else render(Results(store)), encoding="utf-8")
         page.goto(file.as_uri())
         return page
 
@@ -137,12 +152,18 @@ def test_a_users_text_stays_text(show, tmp_path):
     for name in names:
         fault = Fault("overflow", name, name, source=name, message=name, step=2)
         twin = trained(data_source=name, warnings=[name], layers=[Layer(name, "float32", 1.0)])
+        twin.findings = [
+            Finding("future", name, name, module=name, source=name, reach=Reach(name, [0], ["x"]))
+        ]
+        twin.spikes = [Spike(3, message=name, cure=name, module=name)]
         outcomes += [
             (trial(recipe=name, key=name), twin),
             (trial("fp16-true", name, key=name), overflowed(fault)),
         ]
     page = show(stored(tmp_path / "sweep", outcomes, name=names[2]))
-    expect(page.locator("h1")).to_have_text(names[2])
+    expect(page.locator("header")).to_contain_text(f"from the config {names[2]}")
+    expect(page.locator("h1")).to_contain_text("Sweep of <script>, =1+1")
+    expect(page.locator(".finding h3 a")).to_have_text([f"future in {name}" for name in names])
     expect(page.locator("#matrix tbody th b")).to_have_text(names)
     expect(page.locator("#tradeoffs h3")).to_have_text(names)
     for name, cell in zip(names, page.locator("#matrix .broken").all(), strict=True):
@@ -198,8 +219,12 @@ def test_a_keyboard_moves_into_an_opened_trial_scrolls_it_and_comes_back(show, t
     expect(pane).to_be_focused()
     behind = page.evaluate("scrollY")
     page.keyboard.press("PageDown")
-    expect(pane.locator("h2")).not_to_be_in_viewport()
+    expect(pane.locator(".fault")).not_to_be_in_viewport()
     assert page.evaluate("scrollY") == behind
+    page.keyboard.press("Tab")
+    expect(pane.get_by_text("Close")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    expect(pane.get_by_text("open its twin")).to_be_focused()
     page.keyboard.press("Tab")
     expect(pane.get_by_text("Close")).to_be_focused()
     page.keyboard.press("Enter")
@@ -230,7 +255,7 @@ def test_a_laptop_shows_the_whole_matrix_beside_a_trial_whose_close_button_stays
     expect(page.locator("#trial h2")).to_have_text("net fp16-mixed")
     assert right_edge(page.locator("#matrix")) <= right_edge(page.locator("#verdicts"))
     page.locator("#trial").evaluate("pane => pane.scrollTop = pane.scrollHeight")
-    expect(page.locator("#trial h2")).not_to_be_in_viewport()
+    expect(page.locator("#trial .fault")).not_to_be_in_viewport()
     expect(page.get_by_text("Close", exact=True)).to_be_in_viewport()
 
 
@@ -275,6 +300,9 @@ def test_the_filter_finds_modes_and_modules_whatever_the_cells_show(show, tmp_pa
         ("overflow", ["net"], 1),
         ("stable", ["net", "other"], 4),
         ("bf16 broken", [], 0),
+        ("fp32 broken", [], 0),
+        ("fp32_modules", ["net"], 1),
+        ("wrap=none fp16", ["net"], 1),
     ]:
         page.locator("#filter").fill(typed)
         expect(page.locator("#matrix tbody th:visible")).to_have_text(rows)
@@ -338,7 +366,8 @@ def test_an_outlook_shows_in_its_cell_its_list_and_its_trial(show, tmp_path):
         (trial(recipe="b"), trained()),
     ]
     page = show(stored(tmp_path / "sweep", outcomes))
-    expect(page.locator("#matrix .outlook")).to_have_text("✓ stable ↘ later: stalled")
+    expect(page.locator("#matrix .outlook")).to_have_text("✓ stable ! later: stalled")
+    expect(page.locator(".counts .verdict")).to_have_text(["✓ 2 stable", "! 1 outlook"])
     expect(page.locator("#outlooks a")).to_have_text("stalled in head")
     expect(page.locator("#trial .outlook")).to_contain_text("60% of its updates")
     expect(page.locator("#trial")).to_contain_text("orchestrate fix")
@@ -358,3 +387,108 @@ def test_a_watched_run_is_drawn_at_its_real_steps_and_gets_no_advice(show, tmp_p
     expect(page.locator("#trial .fix")).to_contain_text("Replayed one step.")
     shown = page.locator("body").inner_text()
     assert "Watched." in shown and not re.search("[Ee]mulated|What to use", shown)
+
+
+def test_findings_lead_the_page_once_for_each_recipe_and_a_leak_is_drawn_at_its_real_places(show, tmp_path):
+    reach = Reach("position", [0, 1, 2, 510, 511], ["ox...", "oox..", "ooo..", "oooox", "ooooo"])
+    leak = Finding(
+        "future", "It sees ahead.", "Pad on the left.", module="conv", source="m.py:7", reach=reach
+    )
+    found = {"findings": [Finding("rows", "Rows mix.", "None.", "note"), leak]}
+    skipped = [Check("finite", "passed"), Check("gradients", "skipped", "There was no room.")]
+    spike = Spike(7, before=1.5, loss=9.0, cause="rows", message="Row 3 did it.", cure="Drop it.")
+    lower = trained(offset=-0.5, checks=skipped, spikes=[spike], **found)
+    page = show(stored(tmp_path / "sweep", [(trial(), trained(**found)), (trial("bf16-mixed"), lower)]))
+    expect(page.locator("#overview section").first).to_have_id("findings")
+    expect(page.locator(".finding h3")).to_have_text(["fault future in conv", "note rows"])
+    expect(page.locator(".finding").first).to_contain_text(
+        re.compile(r"m\.py:7\s+It sees ahead.\s+Cure: Pad")
+    )
+    expect(page.locator(".reach .forbidden path")).to_have_count(3)
+    page.locator(".reach .forbidden path").last.hover()
+    expect(page.locator(".reach svg")).to_contain_text(
+        re.compile(r"position 510\W*input position 511 reaches it, and")
+    )
+    expect(page.locator("#skipped a")).to_have_text("gradients: There was no room.")
+    page.locator("#spikes a", has_text="At step 7 the loss spiked from 1.5 to 9").click()
+    expect(page.locator("#trial .spike")).to_contain_text("Row 3 did it.Cure: Drop it.")
+    expect(page.locator("#trial .spiked text")).to_have_count(1)
+    expect(page.locator("#trial")).to_contain_text("a lower loss is no fault")
+
+
+def copied(page, where):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator(where).get_by_text("Copy", exact=True).click()
+    expect(page.locator(where)).to_contain_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_healed_run_says_so_and_its_copied_line_runs_in_a_script(show, tmp_path):
+    own = replace(trial("fp16-mixed"), watched=True, twin=None)
+    measured = overflowed(replace(OVERFLOW, module="0"))
+    measured.watched = Watched(steps=4, ended=True, healed_at=3)
+    store = stored(tmp_path / 'a "watched" run', [(own, measured)])
+    store.save_text("plans/p.json", '{"format": 1, "precision": "fp16-mixed", "fp32_modules": ["0"]}')
+    store.save_fix(own.id, Fix(["0"], ["fp32_modules=[0]"], True, plan="plans/p.json", proof="Replayed."))
+    page = show(store)
+    expect(page.locator(".counts .verdict")).to_have_text(["✚ 1 healed"])
+    expect(page.locator("section.healed")).to_contain_text("Healed at step 3")
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Identity())
+    exec(copied(page, "section.healed"), {"model": model})
+    with torch.autocast("cpu", torch.float16):
+        assert model[0](torch.ones(2)).dtype is torch.float32
+
+
+def test_each_trial_of_a_row_has_its_own_fix_in_sight_and_a_shell_reads_it_back(show, tmp_path):
+    recipe = "projects/" + "a_long_folder_name/" * 6 + "model.py"
+    fixes = {"fp16-mixed": ["fp32_modules=[a,b]"], "fp16-true": ["precision=fp16-master", 'model.name="x y"']}
+    store = stored(tmp_path / "sweep", [(trial(mode, recipe), overflowed()) for mode in fixes])
+    for mode, overrides in fixes.items():
+        store.save_fix(trial(mode, recipe).id, Fix(overrides=overrides, verified=True))
+    page = show(store, width=1280)
+    expect(page.locator("#troubles td:last-child small")).to_have_text([f"verified for {m}" for m in fixes])
+    assert page.locator("#troubles .scrolls").evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.locator("#matrix .cell").last.click()
+    expect(page.locator("#trial h2")).to_contain_text("fp16-true")
+    assert shlex.split(copied(page, "#trial .fix")) == fixes["fp16-true"]
+
+
+def test_predicted_hours_name_their_run_and_a_click_opens_the_trial_in_the_tooltip(show, tmp_path):
+    def predicted(mode, seconds):
+        one = trial(mode)
+        spec = replace(one.spec, train=replace(one.spec.train, total_steps=90_000))
+        return replace(one, spec=spec, forecast=Forecast(10, seconds, 8, waits_for_launches=True)), trained()
+
+    outcomes = [predicted("fp32", 0.004), predicted("bf16-mixed", 0.005), predicted("fp16-mixed", 0.00502)]
+    page = show(stored(tmp_path / "sweep", outcomes, gpu=Gpu("h100", 10**9, {"fp32": 60.0}, 3000.0)))
+    expect(page.locator("#advice")).to_contain_text("0.1 GPU-hours, for a run of 90,000 steps")
+    expect(page.locator("#advice")).to_contain_text("waits for kernel launches")
+    page.locator("#figure").select_option(label="GPU step time (predicted)")
+    expect(page.locator("#matrix .cell small")).to_have_text(["4 ms", "5 ms", "5.02 ms"])
+    chart, tip = page.locator("#tradeoffs svg"), page.locator("#tradeoffs [aria-label=tip]")
+    expect(chart).to_contain_text("for 90,000 steps")
+    chart.scroll_into_view_if_needed()
+    below = chart.locator("a[aria-label='net bf16-mixed']").first.bounding_box()
+    point = below["x"] + below["width"] / 2, below["y"] + below["height"] / 2
+    page.mouse.move(*point)
+    expect(tip).to_contain_text("bf16-mixed")
+    page.mouse.click(*point)
+    expect(page.locator("#trial h2")).to_have_text("net bf16-mixed")
+    page.mouse.move(0, 0)
+    expect(tip).to_have_text("")
+
+
+def test_the_page_of_compare_has_both_curves_and_the_step_at_which_they_part(show, tmp_path):
+    sides = []
+    for name in ("old", "<b>new"):
+        measured = trained(marks=Marks())
+        for step in range(12):
+            rate = 2.0 if name != "old" and step >= 7 else 1.0
+            measured.marks.add(Mark(**dict.fromkeys(Mark._fields, 1.0) | {"step": step, "rate": rate}))
+        sides.append(Results(stored(tmp_path / name, [(trial(), measured)])))
+    page = show(render_comparison(compare(*sides), *sides))
+    expect(page.locator("header")).to_contain_text("<b>new")
+    expect(page.locator(".box")).to_contain_text("First difference: step 7, rate. The rate is 1 against 2.")
+    chart = page.locator("svg").first
+    expect(chart).to_contain_text("parts at step 7")
+    expect(chart.locator(".own path, .twin path")).to_have_count(2)

@@ -44,7 +44,9 @@ def train(out, stop=6, saved=None, lose=(), rows=8, parts=1, then=None, autocast
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), Block(**changes), nn.Linear(16, 1))
     changes.get("init", lambda model: None)(model)
-    optimizer = changes.get("optimizer", torch.optim.AdamW)(model.parameters(), 1e-2, **changes.get("adam", {}))
+    optimizer = changes.get("optimizer", torch.optim.AdamW)(
+        model.parameters(), 1e-2, **changes.get("adam", {})
+    )
     scheduler = changes.get("schedule", lambda optimizer: None)(optimizer)
     scaler = torch.amp.GradScaler("cpu", 2.0**20, enabled=autocast is torch.float16)
     owners = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
@@ -75,7 +77,9 @@ def train(out, stop=6, saved=None, lose=(), rows=8, parts=1, then=None, autocast
             if then:
                 then(step, model, optimizer)
             if step + 1 == changes.get("save_at", stop):
-                checkpoint = {name: copy.deepcopy(owner.state_dict()) for name, owner in owners.items() if owner}
+                checkpoint = {
+                    name: copy.deepcopy(owner.state_dict()) for name, owner in owners.items() if owner
+                }
                 checkpoint |= {"step": step + 1, "random": torch.get_rng_state()}
     return checkpoint
 
@@ -113,7 +117,9 @@ def halve_at_3(step, model, optimizer):
 def no_decay_for_biases(weights, rate):
     weights = list(weights)
     groups = [{"params": [w for w in weights if w.dim() > 1]}]
-    return torch.optim.AdamW([*groups, {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0}], rate)
+    return torch.optim.AdamW(
+        [*groups, {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0}], rate
+    )
 
 
 PLANTED = {
@@ -208,7 +214,11 @@ def test_what_a_checkpoint_lost_is_found_beside_the_whole_run_and_beside_the_sto
 ):
     folder, saved = interrupted(set_up)
     train(tmp_path, 14, saved, [lost], **SET_UPS[set_up])
-    for old, new in ((folder / "whole", tmp_path), (folder / "stopped", tmp_path), (tmp_path, folder / "whole")):
+    for old, new in (
+        (folder / "whole", tmp_path),
+        (folder / "stopped", tmp_path),
+        (tmp_path, folder / "whole"),
+    ):
         pair = pair_of(old, new)
         assert pair["resumed"] == {"run": "new" if new == tmp_path else "old", "step": 9}
         found = place_of(pair)
@@ -231,7 +241,9 @@ def test_watch_counts_steps_through_several_resumes_and_says_each_loss_once(tmp_
     said = " ".join(capsys.readouterr().err.split())
     assert "resumes the one in earlier/2 at step 9" in said
     assert said.count("The checkpoint lost") == 1
-    assert "at step 9: The checkpoint lost the optimizer's" in orchestrator.load(tmp_path).trials[0].warnings[0]
+    assert (
+        "at step 9: The checkpoint lost the optimizer's" in orchestrator.load(tmp_path).trials[0].warnings[0]
+    )
 
 
 def test_a_long_run_keeps_few_marks_but_that_of_its_checkpoint(tmp_path, monkeypatch):
@@ -269,7 +281,10 @@ def test_a_folder_of_an_earlier_release_is_compared_and_says_that_it_has_no_fing
 def test_the_resume_cases_get_their_known_answers(watched, tmp_path, monkeypatch, name, fixed):
     if not (SHARED / "silent").is_dir():
         pytest.skip("the scripts with known answers are not here")
-    case, script = json.loads((SHARED / "silent/expected.json").read_text())[name], SHARED / f"silent/{name}.py"
+    case, script = (
+        json.loads((SHARED / "silent/expected.json").read_text())[name],
+        SHARED / f"silent/{name}.py",
+    )
     monkeypatch.chdir(tmp_path)
     watched(script, *fixed)
     watched(script, "--stop", str(case["stop"]), *fixed)

@@ -108,15 +108,15 @@ class Attention(nn.Module):
 
 def growing_logits(cured):
     def batch(step):
-        x = torch.randn(32, 6, 4)
-        return x, x[torch.arange(32), x[..., 0].argmax(1)][:, None].expand_as(x)
+        x = torch.randn(64, 6, 4)
+        return x, x[torch.arange(64), x[..., 0].argmax(1)][:, None].expand_as(x)
 
     return Case(
-        76,
+        64,
         lambda: nn.Sequential(Attention(cured)),
         batch,
         lambda weights: torch.optim.Adam(weights, 0.02),
-        factor=lambda step: 1 + max(0, step - 24) * 0.45,
+        factor=lambda step: 1.2 ** min(max(0, step - 24), 22),
     )
 
 
@@ -173,7 +173,9 @@ def test_a_spike_with_none_of_these_causes_is_said_to_be_unknown(tmp_path):
 
 
 def test_a_healthy_noisy_run_with_a_harmless_jump_in_its_rate_gets_no_account(tmp_path):
-    Case(100, batch=lambda step: line(step, rows=2), factor=lambda step: 0.1 if step < 40 else 0.5).in_a_loop(tmp_path)
+    Case(100, batch=lambda step: line(step, rows=2), factor=lambda step: 0.1 if step < 40 else 0.5).in_a_loop(
+        tmp_path
+    )
     assert orchestrator.load(tmp_path).trials[0].spikes == []
 
 

@@ -2,7 +2,7 @@
 
 const OWN = "#1f5fbf", TWIN = "#5b6575", BAD = "#c01820", GOOD = "#14663a";
 const TONES = { degraded: "#b06f00", outlook: "#b06f00", broken: BAD };
-const FRAME = { marginLeft: 56, marginRight: 12, marginTop: 14, style: { fontSize: "11px" } };
+const FRAME = { marginLeft: 56, marginRight: 12, marginTop: 22, style: { fontSize: "11px" } };
 const HALO = { stroke: "white", strokeWidth: 4 };
 
 function number(value) {
@@ -27,10 +27,10 @@ function stepAxis(last, width) {
 }
 
 // Logarithmic where the values span so much that a spike would flatten the rest.
-function valueAxis(values) {
+function valueAxis(values, label) {
   const finite = values.filter(Number.isFinite);
   const [low = 0, high = 1] = d3.extent(finite);
-  const axis = { label: null, grid: true, tickFormat: number, insetTop: 10 };
+  const axis = { label, labelArrow: false, grid: true, tickFormat: number, insetTop: 10 };
   if (low > 0 && high > 100 * low) return { ...axis, ...decades(low, high) };
   const margin = low === high ? Math.abs(low) / 10 || 1 : 0;
   return { ...axis, domain: [low - margin, high + margin], nice: 4, ticks: finite.length ? 4 : [] };
@@ -71,10 +71,12 @@ function partingMarks({ partedAt, steps }) {
   ];
 }
 
-function lossChart({ curves }, twin, width) {
+const twinLine = (points) => Plot.line(points, { x: "step", y: (point) => orGap(point.value), stroke: "#1c2330", strokeWidth: 1, strokeDasharray: "3 3", className: "twin" });
+
+function lossChart({ curves, spikes = [] }, twin, width) {
   const { loss, tolerance, steps } = curves, theirs = trendOf(twin?.curves?.loss).filter(isFinitePoint);
   const band = Number.isFinite(tolerance) ? theirs : [];
-  const y = valueAxis([...pointsOf(loss), ...theirs].map((point) => point.value));
+  const y = valueAxis([...pointsOf(loss), ...theirs].map((point) => point.value), "loss");
   const lower = (point) => Math.max(point.value - tolerance, y.type ? y.domain[0] : -Infinity);
   if (!y.type && band.length) {
     y.domain = d3.extent([...y.domain, d3.min(band, lower), d3.max(band, (point) => point.value + tolerance)]);
@@ -82,13 +84,14 @@ function lossChart({ curves }, twin, width) {
   const twinAtSteps = unpacked(loss.twin ?? "");
   const title = (point, index) => stepAndValue(point) + (index < twinAtSteps.length ? `\ntwin: ${number(twinAtSteps[index])}` : "");
   return Plot.plot({
-    ...FRAME, width, height: 170, y,
+    ...FRAME, width, height: 178, y,
     x: stepAxis(Math.max(steps, twin?.curves?.steps ?? 0) - 1, width),
     marks: [
       Plot.areaY(band, { x: "step", y1: lower, y2: (point) => point.value + tolerance, fill: TWIN, fillOpacity: 0.25, className: "band" }),
       partingMarks(curves),
       curveMarks(loss, title),
-      Plot.line(theirs, { x: "step", y: "value", stroke: "#1c2330", strokeWidth: 1, strokeDasharray: "3 3", className: "twin" }),
+      twinLine(theirs),
+      Plot.text(spikes, { x: "step", text: () => "▾", frameAnchor: "top", dy: -6, fontSize: 16, fill: TONES.degraded, className: "spiked" }),
     ],
   });
 }
@@ -100,8 +103,8 @@ function gapChart(curves, width) {
   const spiked = high - low > 100 * tolerance;
   const scale = spiked ? { type: "symlog", constant: tolerance, ticks: [0, high > -low ? high : low] } : { ticks: 3 };
   return Plot.plot({
-    ...FRAME, width, height: 115, x: stepAxis(steps - 1, width),
-    y: { label: null, domain: [low, high], tickFormat: (value) => number(+value.toPrecision(2)), inset: 6, ...scale },
+    ...FRAME, width, height: 123, x: stepAxis(steps - 1, width),
+    y: { label: "gap", labelArrow: false, domain: [low, high], tickFormat: (value) => number(+value.toPrecision(2)), inset: 6, ...scale },
     marks: [
       Plot.rectX([0], { x1: steps - window, x2: steps - 1, fill: OWN, fillOpacity: 0.08 }),
       Plot.rectY([0], { y1: -tolerance, y2: tolerance, fill: TWIN, fillOpacity: 0.18 }),
@@ -116,20 +119,20 @@ function lostChart({ lost, steps }, width) {
   const points = pointsOf(lost), share = d3.format(".1~%");
   const title = (point) => `step ${point.step.toLocaleString("en")}: ${share(point.value)} lost`;
   return Plot.plot({
-    ...FRAME, width, height: 115, x: stepAxis(steps - 1, width),
-    y: { label: null, grid: true, domain: d3.extent([0, 1, ...points.map((point) => orGap(point.value))]), ticks: [0, 0.5, 1], tickFormat: share },
+    ...FRAME, width, height: 123, x: stepAxis(steps - 1, width),
+    y: { label: "lost", labelArrow: false, grid: true, domain: d3.extent([0, 1, ...points.map((point) => orGap(point.value))]), ticks: [0, 0.5, 1], tickFormat: share },
     marks: [Plot.dot(points.length <= 60 ? points : [], { x: "step", y: "value", fill: OWN, r: 2, className: "probes" }), curveMarks(lost, title)],
   });
 }
 
-function stepChart(curve, width, powersOfTwo = false) {
+function stepChart(curve, width, label, powersOfTwo = false) {
   const points = pointsOf(curve), values = points.map((point) => point.value);
   const [low, high] = d3.extent(values, Math.log2);
   const ticks = d3.ticks(low - 1, high + 1, 3).filter(Number.isInteger).map((power) => 2 ** power);
   const y = powersOfTwo
-    ? { label: null, grid: true, type: "log", domain: [2 ** (low - 1), 2 ** (high + 1)], ticks, tickFormat: number }
-    : valueAxis(values);
-  return Plot.plot({ ...FRAME, width, height: 115, x: stepAxis(points.at(-1).step, width), y, marks: curveMarks(curve) });
+    ? { label, labelArrow: false, grid: true, type: "log", domain: [2 ** (low - 1), 2 ** (high + 1)], ticks, tickFormat: number }
+    : valueAxis(values, label);
+  return Plot.plot({ ...FRAME, width, height: 123, x: stepAxis(points.at(-1).step, width), y, marks: curveMarks(curve) });
 }
 
 function layersOf(trial) {
@@ -164,28 +167,33 @@ function rangeChart(trial, layers, { values, marks, title, width, bothLimits }) 
   const { label, largest, smallest } = near ? format : half;
   const note = near ? "" : ", for comparison";
   const limits = [
-    { value: largest, text: `${label} overflows above ${number(largest)}${note}`, dy: -7 },
-    { value: smallest, text: `${label} flushes to zero below ${number(smallest)}${note}`, dy: 8 },
+    { value: largest, text: `${label} overflows above ${number(largest)}${note}` },
+    { value: smallest, text: `${label} flushes to zero below ${number(smallest)}${note}` },
   ].slice(0, bothLimits || d3.min(finite) < 1e3 * smallest ? 2 : 1);
   const [low, high] = d3.extent([...finite, ...limits.map((limit) => limit.value)]);
   const margin = Math.max((high / low) ** 0.12, 2);
   const blocks = blocksOf(layers), fits = (block) => ((block.end - block.start) / layers.length) * (width - 68) / 7;
   const shortName = (block) => shortenings(block.name).find((name) => name.length <= fits(block));
   const faulty = layers.filter((layer) => trial.fault?.module && layer.name === trial.fault.module);
+  // A limit's label keeps to the wider side of the fault.
+  const share = faulty.length ? (faulty[0].index + 0.5) / layers.length : 1;
+  const room = (Math.max(share, 1 - share) * (width - 68) - 12) / 12.5;
+  const side = { lineWidth: room, ...(share < 0.5 ? { frameAnchor: "right", dx: -2 } : { frameAnchor: "left", dx: 2 }) };
   const tone = near ? BAD : TWIN;
   return Plot.plot({
-    ...FRAME, width, height: 165, marginTop: 22, marginBottom: 18,
+    ...FRAME, width, height: 190, marginTop: 32, marginBottom: 32,
     x: { axis: null, domain: [-0.5, layers.length - 0.5] },
-    y: { label: null, tickFormat: number, ...decades(low / margin, high * margin) },
+    y: { label: "absolute value", labelArrow: false, tickFormat: number, ...decades(low / margin, high * margin) },
     marks: [
       Plot.rectX(blocks.filter((_, index) => index % 2), { x1: "start", x2: "end", fill: TWIN, fillOpacity: 0.07 }),
       Plot.text(blocks, { x: (block) => (block.start + block.end) / 2, text: shortName, frameAnchor: "bottom", dy: 14, fill: TWIN }),
+      Plot.text(["modules, in the order in which they ran"], { frameAnchor: "bottom", dy: 28 }),
       Plot.ruleY(limits, { y: "value", stroke: tone, strokeDasharray: near ? null : "2 3" }),
       Plot.ruleX(faulty, { x: "index", stroke: BAD, strokeWidth: 9, strokeOpacity: 0.18 }),
-      limits.map(({ value, text, dy }) => Plot.text([text], { y: value, dy, dx: 2, frameAnchor: "left", fill: tone })),
+      limits.map(({ value, text }) => Plot.text([text], { y: value, dy: -3, lineAnchor: "bottom", ...side, fill: tone })),
       marks,
       faulty.map(({ index, name }) => Plot.text([`fault: ${name}`], {
-        x: index, frameAnchor: "top", dy: -14, fill: BAD, fontWeight: 700,
+        x: index, frameAnchor: "top", dy: -13, fill: BAD, fontWeight: 700,
         textAnchor: ["start", "middle", "end"][Math.floor((3 * index) / layers.length)],
       })),
       Plot.tip(layers, Plot.pointerX({ x: "index", frameAnchor: "middle", lineWidth: 40, title: (layer) => `${layer.name || "the model"}\n${title(layer)}` })),
@@ -220,7 +228,7 @@ function gradientChart(trial, layers, scale, width) {
   });
 }
 
-function tradeoffChart({ points, perRow }, width, isRecommended) {
+function tradeoffChart({ points, perRow }, width, isRecommended, open) {
   const bytes = (value) => `${d3.format(".3~s")(value)}B`, seconds = (value) => `${d3.format(".3~s")(value)}s`;
   const axis = (key, tickFormat) => {
     const [low, high] = d3.extent(points, (point) => point[key]);
@@ -235,7 +243,8 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
   const state = (point) => (point.verdict === "stable" && point.has_outlook ? "outlook" : point.verdict);
   const linked = { ...at, href: (point) => `#${point.id}` };
   const chosen = points.filter((point) => isRecommended(point.id));
-  const label = inHours ? `Predicted GPU-hours on ${gpu}` : perRow ? `${time}; all devices, per row` : time;
+  const lengths = [...new Set(points.map((point) => point.run_steps?.toLocaleString("en")))];
+  const label = inHours ? `Predicted GPU-hours on ${gpu}, for ${lengths.join(" or ")} steps` : perRow ? `${time}; all devices, per row` : time;
   const frame = {
     ...FRAME, width, height: 225, marginTop: 24, marginBottom: 36,
     x: { ...axis(key, cost), label },
@@ -266,6 +275,16 @@ function tradeoffChart({ points, perRow }, width, isRecommended) {
     link.setAttribute("tabindex", "-1");
     link.setAttribute("aria-label", data.trials[href.slice(1)].title);
   }
+  // Points overlap, so a click opens the one in the tooltip. Plot's own would only pin the tooltip.
+  chart.addEventListener("pointerdown", (event) => event.pointerType === "mouse" && event.stopImmediatePropagation(), true);
+  chart.addEventListener("click", (event) => {
+    if (!chart.value || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    const { id } = chart.value;
+    event.preventDefault();
+    event.stopPropagation();
+    chart.dispatchEvent(new PointerEvent("pointerleave", { pointerType: "mouse" }));
+    open(id);
+  });
   return chart;
 }
 

@@ -23,3 +23,19 @@ function copyable(text) {
 function unpacked(base64) {
   return new Float32Array(Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)).buffer);
 }
+
+function captioned(title, notes, chart) {
+  return element("div", {}, element("h3", {}, title), element("small", {}, notes.filter(Boolean).join(" · ")), chart);
+}
+
+// A chart is drawn when it scrolls into view, as a page may have hundreds.
+function drawWhenNear(holder, made) {
+  const observer = new IntersectionObserver((entries) => entries.some((entry) => entry.isIntersecting) && draw(), { rootMargin: "2000px" });
+  const draw = () => {
+    observer.disconnect();
+    removeEventListener("beforeprint", draw);
+    holder.append(...made().filter(Boolean));
+  };
+  addEventListener("beforeprint", draw);
+  observer.observe(holder);
+}

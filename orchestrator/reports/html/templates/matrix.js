@@ -3,6 +3,8 @@
 const matrix = document.getElementById("matrix");
 const cells = new Map([...matrix.querySelectorAll(".cell")].map((cell) => [cell.hash.slice(1), cell]));
 const usualNotes = new Map([...cells].map(([id, cell]) => [id, cell.querySelector("small").textContent]));
+const ownWords = new Map([...cells.values()].map((cell) => [cell, cell.dataset.own.split(" ")]));
+const wholeWords = new Set([...[...ownWords.values()].flat(), ...Object.keys(data.signs), ...Object.keys(data.formats).flatMap((mode) => [mode, mode.split("-")[0]])]);
 const controls = {
   show: document.getElementById("figure"),
   filter: document.getElementById("filter"),
@@ -28,12 +30,17 @@ function showFigure(metric) {
   }
 }
 
+// A mode, a verdict or a setting must be the cell's own. Any other word may stand anywhere in it.
+function matches(cell, word) {
+  return wholeWords.has(word) ? ownWords.get(cell).includes(word) : `${cell.dataset.own} ${cell.dataset.search}`.includes(word);
+}
+
 // One cell must match every word, so "bf16 broken" finds the rows that broke in bf16.
 function filterRows({ filter, onlyTrouble }) {
   const words = filter.toLowerCase().split(/\s+/).filter(Boolean);
   matrix.classList.toggle("filtered", onlyTrouble || words.length > 0);
   for (const cell of cells.values()) {
-    cell.classList.toggle("unmatched", !words.every((word) => cell.dataset.search.includes(word)));
+    cell.classList.toggle("unmatched", !words.every((word) => matches(cell, word)));
   }
   const wanted = onlyTrouble ? ".cell.troubled:not(.unmatched)" : ".cell:not(.unmatched)";
   for (const group of matrix.tBodies) {

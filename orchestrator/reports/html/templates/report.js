@@ -1,7 +1,6 @@
 // Wires the page: whatever the reader does changes the address, and the page follows the address.
 
 const pane = document.getElementById("trial");
-const undrawn = new Set(); // the functions that draw the charts not yet scrolled to
 let openId = "", opener = null;
 
 function showTrial(id, takeFocus) {
@@ -50,32 +49,34 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
-// A chart is drawn when it scrolls into view, as a sweep may have hundreds of recipes.
 function drawTradeoffs(container) {
   const recommended = new Set(data.recommended.flatMap((id) => setUpOf.get(id)));
   for (const found of data.tradeoffs) {
     const chosen = found.points.filter((point) => recommended.has(point.id));
     const note = chosen.length === 1 ? `★ ${chosen[0].label}` : `${chosen.length || "none"} recommended`;
     const holder = container.appendChild(captioned(found.recipe, [note]));
-    const observer = new IntersectionObserver((entries) => entries.some((entry) => entry.isIntersecting) && draw(), { rootMargin: "2000px" });
-    const draw = () => {
-      observer.disconnect();
-      undrawn.delete(draw);
-      holder.append(tradeoffChart(found, Math.min(holder.clientWidth, 560), (id) => recommended.has(id)));
-    };
-    undrawn.add(draw);
-    observer.observe(holder);
+    drawWhenNear(holder, () => [tradeoffChart(found, Math.min(holder.clientWidth, 560), (id) => recommended.has(id), goToTrial)]);
   }
   if (!data.tradeoffs.length) container.append("No trial has both a step time and a peak memory.");
 }
 
 // Where there is room beside the tables, the worst trial is open from the start.
 function firstTrial() {
-  const link = document.querySelector("#troubles a, #outlooks a") ?? document.querySelector("#overview a");
+  const link = document.querySelector("#troubles a, #outlooks a, #spikes a") ?? document.querySelector("#overview a");
   pane.hidden = false;
   const room = getComputedStyle(pane).position === "sticky" && matrix.offsetWidth <= matrix.parentElement.clientWidth;
   pane.hidden = true;
   return room && link ? link.hash.slice(1) : "";
+}
+
+// In a narrow window the pane lies over the page, where the focus could not be seen.
+function keepFocusInPane(event) {
+  if (pane.hidden || getComputedStyle(pane).position !== "fixed") return;
+  const stops = [...pane.querySelectorAll("a[href], button, summary")], [first, last] = [stops[0], stops.at(-1)];
+  const leaves = event.shiftKey ? [pane, first] : [last];
+  if (pane.contains(document.activeElement) && !leaves.includes(document.activeElement)) return;
+  event.preventDefault();
+  (event.shiftKey ? last : first).focus();
 }
 
 document.addEventListener("click", (event) => {
@@ -88,14 +89,17 @@ document.addEventListener("click", (event) => {
   else if (target.matches("[data-close]")) goToTrial("");
   else if (target.closest("[data-fold]")) toggleFold(target.closest("tbody").dataset.recipe);
 });
-document.addEventListener("keydown", ({ key }) => key === "Escape" && goToTrial(""));
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape") goToTrial("");
+  else if (event.key === "Tab") keepFocusInPane(event);
+});
 document.querySelector(".controls").addEventListener("input", () => {
   adjustView({ show: controls.show.value, filter: controls.filter.value, onlyTrouble: controls.onlyTrouble.checked });
 });
 addEventListener("hashchange", () => followAddress({ takeFocus: true }));
-addEventListener("beforeprint", () => undrawn.forEach((draw) => draw()));
 
 offerFigures();
 if (location.hash) followAddress({ takeFocus: Boolean(currentView().trial) });
 else adjustView({ trial: firstTrial() });
 drawTradeoffs(document.querySelector("#tradeoffs .charts"));
+document.querySelectorAll(".reach").forEach((holder, index) => drawWhenNear(holder, () => reachChart(data.reaches[index])));

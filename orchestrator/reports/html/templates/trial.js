@@ -7,7 +7,7 @@ function seedTabs(id) {
     const { verdict, seed } = data.trials[other];
     return element("a", { href: `#${other}`, "aria-current": other === id, title: verdict }, verdictLabel(verdict, `seed ${seed}`));
   };
-  return setUpOf.get(id).length > 1 && element("nav", { "aria-label": "Seeds" }, setUpOf.get(id).map(tab));
+  return setUpOf.get(id).length > 1 && element("nav", { "aria-label": "Seeds" }, setUpOf.get(id).map(tab), element("small", {}, "the same set-up on each seed"));
 }
 
 function faultBox({ fault, verdict }) {
@@ -19,6 +19,20 @@ function faultBox({ fault, verdict }) {
     element("p", {}, fault.message));
 }
 
+function findingBox({ severity, heading, message, cure }) {
+  return element("div", { class: `box ${severity === "fault" ? "broken" : "inconclusive"}` },
+    element("h3", {}, `⚑ ${severity === "fault" ? "Finding" : "Note"}: ${heading}`),
+    element("p", {}, message),
+    element("p", {}, element("b", {}, "Cure: "), cure));
+}
+
+function spikeBox({ heading, account, cure }) {
+  return element("div", { class: "box spike degraded" },
+    element("h3", {}, heading),
+    element("p", {}, account),
+    cure && element("p", {}, element("b", {}, "Cure: "), cure));
+}
+
 function outlookBox({ outlook }) {
   return outlook && element("div", { class: "box outlook" },
     element("h3", {}, `${data.signs.outlook} Outlook: ${outlook.place}`),
@@ -28,12 +42,12 @@ function outlookBox({ outlook }) {
 
 function fixBox({ fix, next }) {
   if (!fix) return next && element("p", {}, "Next: ", copyable(next));
-  return element("div", { class: `box fix ${fix.overrides ? "stable" : ""}` },
-    element("h3", {}, fix.overrides ? "Fix" : "No fix was found"),
-    element("p", {}, fix.summary),
-    fix.overrides && element("p", {}, copyable(fix.overrides)),
+  return element("div", { class: `box fix ${fix.copy ? "stable" : ""}` },
+    element("h3", {}, fix.copy ? "Fix" : "No fix was found"),
+    element("p", {}, fix.summary, fix.plan && [" For the script's next start, its plan is ", element("code", {}, fix.plan), "."]),
+    fix.copy && element("p", {}, copyable(fix.copy)),
     element("small", {}, fix.notes),
-    fix.tried.length > 0 && element("small", {}, `Did not help: ${fix.tried.join("; ")}`));
+    fix.tried.length > 0 && element("small", {}, `Tried, and not enough alone: ${fix.tried.join("; ")}`));
 }
 
 function figureLabel({ metric, label }) {
@@ -53,10 +67,6 @@ function figureList({ figures = [], validation = {} }) {
   ];
 }
 
-function captioned(title, notes, chart) {
-  return element("div", {}, element("h3", {}, title), element("small", {}, notes.filter(Boolean).join(" · ")), chart);
-}
-
 function nonFiniteNote(curve) {
   const first = pointsOf(curve).find((point) => !isFinitePoint(point));
   return first && `✕ non-finite, first at step ${first.step.toLocaleString("en")}`;
@@ -70,18 +80,19 @@ function curveCharts(trial, width) {
     curves.loss.means && `lines: means over ${curves.window} steps · pale: single steps`,
     Number.isFinite(curves.tolerance) && `band: twin ± ${number(+curves.tolerance.toPrecision(2))}`,
     nonFiniteNote(curves.loss),
+    trial.spikes && "▾ a spike that is described above",
     curves.stride > 1 && `one step in ${curves.stride} was kept`,
     curves.loss.thinned && `${curves.steps.toLocaleString("en")} steps, thinned to their highs and lows`,
   ];
   const charts = [captioned("Loss", notes, lossChart(trial, twin, width))];
   const judged = `the verdict holds the mean of the last ${curves.window} steps against the band`;
-  if (curves.gap) charts.push(captioned("Loss minus the twin's", [judged], gapChart(curves, width)));
+  if (curves.gap) charts.push(captioned("Loss minus the twin's", [judged, curves.endsBelow && "it ends below the band, and a lower loss is no fault"], gapChart(curves, width)));
   if (curves.lost) charts.push(captioned("Lost updates", ["the share of the weights with a gradient that an update left unchanged"], lostChart(curves, width)));
   if (curves.steps > 1) {
     const each = curves.lossScale ? (width - 16) / 2 : width;
     charts.push(element("div", { class: "pair" },
-      captioned("Gradient norm", [nonFiniteNote(curves.gradNorm) ?? "finite at every step shown"], stepChart(curves.gradNorm, each)),
-      curves.lossScale && captioned("Loss scale", ["halves after each skipped step"], stepChart(curves.lossScale, each, true))));
+      captioned("Gradient norm", [nonFiniteNote(curves.gradNorm) ?? "finite at every step shown"], stepChart(curves.gradNorm, each, "norm")),
+      curves.lossScale && captioned("Loss scale", ["halves after each skipped step"], stepChart(curves.lossScale, each, "scale", true))));
   }
   return charts;
 }
@@ -92,7 +103,9 @@ function layerCharts(trial, width) {
   const format = data.formats[trial.precision];
   const scale = pointsOf(trial.curves?.lossScale).at(-1)?.value ?? 1;
   const notes = [
-    has("activation") && "● largest finite value",
+    has("activation") && "● the largest finite value that a module put out",
+    format.label === "fp16" && "a value above the red line overflows, inside a module too, and is then not drawn",
+    trial.healed && "once healed, a module runs in fp32, where it may pass that line",
     has("otherFormat") && "▲ in another format",
     has("twin") && `○ in the ${data.trials[trial.twin]?.precision ?? "fp32"} twin`,
     format.label !== "fp16" && `${format.label} holds ${number(format.smallest)} to ${number(format.largest)}`,
@@ -131,29 +144,32 @@ function productErrors({ quantised }) {
   return [rows.length > 0 && captioned("Quantisation error, layer by layer", notes, bars), ...leftOut.map(skipped)];
 }
 
-const closeButton = () => element("button", { class: "close", "data-close": "" }, "Close");
+const titleBar = (title) => element("div", { class: "title" }, element("h2", {}, title), element("button", { "data-close": "" }, "Close"));
 
 function unknownTrialPane(id) {
   return element("div", {},
-    closeButton(),
-    element("h2", {}, "No such trial"),
+    titleBar("No such trial"),
     element("p", {}, "This report has no trial ", element("code", {}, id), ". The link may be for another sweep, or from before the recipe or its settings changed."));
 }
 
 function trialPane(id, width) {
   const trial = data.trials[id];
   return element("div", {},
-    closeButton(),
-    element("h2", {}, trial.title),
-    element("p", {}, verdictLabel(trial.verdict), ` ${trial.reason ?? ""}`),
+    titleBar(trial.title),
+    trial.healed
+      ? element("p", {}, verdictLabel("healed"), ` At step ${trial.healed.step.toLocaleString("en")}. The script as it stands is ${trial.verdict}: ${trial.reason}`)
+      : element("p", {}, verdictLabel(trial.verdict), ` ${trial.reason ?? ""}`),
     (trial.unseen ?? []).map((line) => element("p", { class: "warning" }, `◌ Skipped check ${line}`)),
     seedTabs(id),
+    (trial.findings ?? []).map(findingBox),
     faultBox(trial),
+    (trial.spikes ?? []).map(spikeBox),
     outlookBox(trial),
     fixBox(trial),
     (trial.warnings ?? []).map((warning) => element("p", { class: "warning" }, `⚠ ${warning}`)),
     trial.log && element("p", {}, "What it printed, with its traceback, is in ", element("code", {}, trial.log), " in the sweep's folder."),
     figureList(trial),
+    trial.launchBound && element("small", {}, "The predicted time is mostly that of launching kernels, as the model is small."),
     productErrors(trial),
     curveCharts(trial, width),
     layerCharts(trial, width),
