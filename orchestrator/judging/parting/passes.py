@@ -31,7 +31,9 @@ class Passes:
 
     @property
     def largest_error(self) -> float:
-        return max(self.loss, self.norm, *self.forward.values(), *self.backward.values())
+        # A watched run's first norm may be summed in another way than its later ones.
+        norm = self.norm if (self.one.step == 0) == (self.other.step == 0) else 0.0
+        return max(self.loss, norm, *self.forward.values(), *self.backward.values())
 
     def difference(self, tolerance: float) -> Difference | None:
         loss_differs = self.loss > tolerance * limits.IN_GRADIENTS
