@@ -20,6 +20,7 @@ from . import catalog
 from .config import Config
 
 REQUIRED = ("build", "batches", "loss")
+_PROMISED = ("future", "padding", "packing", "rows")
 _HALF = (torch.float16, torch.bfloat16)
 _COMMAND_LINE_PARSERS = ("argparse", "optparse", "click", "absl", "fire", "tyro")
 
@@ -193,6 +194,21 @@ class Recipe:
         made_by_us = catalog.is_ours(self.name) or catalog.is_script(self.name)
         return self._call("notes") if made_by_us and self.defines("notes") else []
 
+    def promises(self) -> dict[str, str | bool]:
+        """For a kind of leak, the tensor of the batch that says what is kept apart, or False for nothing."""
+        promised = self._call("promises") if self.defines("promises") else {}
+        is_valid = isinstance(promised, dict) and promised.keys() <= set(_PROMISED)
+        if not is_valid or not all(isinstance(name, str) or name is False for name in promised.values()):
+            raise InputError(
+                f"{self.name}: promises() must give, for some of {', '.join(_PROMISED)}, the name of a "
+                f"tensor of the batch, or False. It gave {promised!r:.80}."
+            )
+        return promised
+
+    def accepted(self) -> dict[str, str]:
+        """The kinds of finding that a built-in recipe's model has by design, each with the reason."""
+        return self._call("accepted") if catalog.is_ours(self.name) and self.defines("accepted") else {}
+
     def saved_dtype(self) -> str | None:
         """The 16-bit dtype in which `from_pretrained` would load a built-in recipe's model, if it would."""
         is_known = catalog.is_ours(self.name) and self.defines("saved_dtype")
@@ -200,21 +216,12 @@ class Recipe:
 
     def parts(self, batch: Any, pieces: int) -> list[Any] | None:
         """A script's own micro-batches: a multiple of `pieces`, rank 0's first."""
-        return self._call("parts", batch, pieces) if self._script_defines("parts") else None
+        return self.script.parts(batch, pieces) if self.script else None
 
-    def clip_norm(self) -> float | None:
-        """A script's own limit on the gradient norm."""
-        return self._call("clip_norm") if self._script_defines("clip_norm") else None
-
-    def lr_factors(self, update: int) -> list[float] | None:
-        """A script's own schedule, for each group of its optimizer."""
-        return self._call("lr_factors", update) if self._script_defines("lr_factors") else None
-
-    def script_run(self) -> str:
-        return self._call("fingerprint") if self._script_defines("fingerprint") else ""
-
-    def _script_defines(self, function: str) -> bool:
-        return catalog.is_script(self.name) and self.defines(function)
+    @property
+    def script(self) -> Any:
+        """For a script, what else its recording holds: its turns, clipping, schedule and own results."""
+        return self._source if catalog.is_script(self.name) else None
 
     def warm_up(self) -> None:
         """Fills the recipe's caches once, before its trials start."""

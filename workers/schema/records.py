@@ -11,12 +11,13 @@ from .vocabulary import Ended, Kind, Mistake, Phase, Severity, State, Status
 INPUT, BUFFER, VALIDATION = "input", "buffer", "validation"
 # The checks that are no probe's.
 FINITE, LOCATION, LOSS = "finite", "location", "loss"
+SCRIPT_LOSSES = "script_losses"
 NO_TURN = "The run ended before its turn came."
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    kind: Kind | Mistake  # the second for a leak that only this set-up has
     module: str = ""
     op: str = ""
     phase: Phase = Phase.FORWARD
@@ -59,7 +60,7 @@ class Finding:
 class Check:
     name: str
     state: State
-    reason: str = ""  # why it was skipped
+    reason: str = ""  # why it was skipped, or what it found if that is no fault
     fault: Fault | None = None  # that it found, where the run went on
 
 
