@@ -11,7 +11,6 @@ from operator import mul
 from statistics import fmean
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -31,7 +30,7 @@ from .sketches import Activations, add_sketch, batch_checksums, module_checksums
 
 T = TypeVar("T")
 
-_WEIGHTS, _BUFFERS, _COLUMNS = 4, 16, 256  # sampled at each step
+_WEIGHTS, _BUFFERS, _COLUMNS = 4, 16, 128  # sampled at each step
 _READ_EVERY = 32  # steps. `Ranges` waits for the device at the same ones
 _FIRST_SKETCHED, _MORE_SKETCHED, _FEW_MODULES = 2, 32, 24  # steps; steps, of a tiny model with so few modules
 _FACTORS = [random.Random(place).uniform(0.5, 1.5) * (-1) ** place for place in range(16)]
@@ -91,6 +90,7 @@ class Fingerprints(Probe):
         self._is_late = subject.is_live  # its Watch is made when the first passes are over
         self._unread: list[_Unread] = []
         self._step = -1
+        self._draws_on_the_host = False  # from Python's stream or NumPy's, which are slow to read
         self._activations = Activations()
         self._buffer_keys: list[Key] | None = None
         self._sampled: dict[Optimizer | None, list[Tensor]] = {}
@@ -113,7 +113,7 @@ class Fingerprints(Probe):
     def is_due(self) -> bool:
         self.pace = Pace.LONG_RUN if self._is_sketched() else Pace.EVERY_STEP  # for the ranks to speak
         if not self._is_late and self.watch.step != self._step:
-            self._note_the_start(self._buffers(), _streams(self.subject.ranks.device))
+            self._note_the_start(self._buffers(), self._random_now())
         return True
 
     def _buffers(self) -> dict[Key, Tensor]:
@@ -133,6 +133,13 @@ class Fingerprints(Probe):
         for (module, key), buffer in buffers.items() if self._is_sketched() else ():
             self._activations.buffers.add(f"{module}.{key}".lstrip("."), buffer)
 
+    def _random_now(self) -> dict[str, int]:
+        device = self.subject.ranks.device
+        if self._draws_on_the_host or self._is_sketched() or self._step < 0:
+            return _checksums(randomness.capture(device))
+        of_the_card = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+        return _checksums({"torch": torch.get_rng_state(), **of_the_card})
+
     def _sample_of(self, buffers: dict[Key, Tensor]) -> Samples:
         return Samples([first_values(buffers[key]) for key in self._buffer_keys or () if key in buffers])
 
@@ -145,15 +152,16 @@ class Fingerprints(Probe):
         watch, subject = self.watch, self.subject
         if watch.step == self._step:  # another optimizer's part of the same step
             return ()
-        is_first, self._step = not self._marks.columns and not self._unread, watch.step
+        is_first, now = not self._marks.columns and not self._unread, self._random_now()
+        self._step = watch.step
         was_late, self._is_late = self._is_late, False
         if was_late:
             before = watch.replays.states.local_state()
             self._note_the_start(before.buffers, _checksums(before.random))
         if is_first:
             self._describe()
-        now = _streams(subject.ranks.device)
         drawn = [name for name, checksum in now.items() if checksum != self._streams.get(name, checksum)]
+        self._draws_on_the_host |= not {"python", "numpy"}.isdisjoint(drawn)
         unread = self._state(watch.step, self._buffer_samples)
         unread.batch = Samples(batch_checksums(watch, _COLUMNS))
         unread.known |= {
@@ -263,16 +271,12 @@ def _settings(group: dict[str, Any]) -> str:
     return " ".join(f"{key}={text}" for key, text in written.items())
 
 
-def _streams(device: torch.device) -> dict[str, int]:
-    return _checksums(randomness.capture(device))
-
-
 def _checksums(state: randomness.State) -> dict[str, int]:
-    _, keys, position, *_ = state["numpy"]
-    found = {"python": hash(state["python"][1]) % MODULUS, "numpy": zlib.crc32(keys, position)}
-    return found | {
-        name: zlib.crc32(np.asarray(state[name]).data) for name in ("torch", "cuda") if name in state
-    }
+    found = {name: zlib.crc32(state[name].numpy()) for name in ("torch", "cuda") if name in state}
+    if "python" in state:
+        _, keys, position, *_ = state["numpy"]
+        found |= {"python": hash(state["python"][1]) % MODULUS, "numpy": zlib.crc32(keys, position)}
+    return found
 
 
 def _spread(items: list[T], most: int) -> list[T]:

@@ -13,6 +13,7 @@ from .readout import read_numbers
 from .tensors import HALF, local
 
 MODULUS = 2**31 - 1  # a prime, whose square an int64 holds
+_LARGEST_FACTOR = 2**16  # of a value's bits, so that the sum of a row fits too
 _SAMPLED = 16
 _REAL = (*HALF, torch.float32, torch.float64)
 _SHORT_ROW = 16
@@ -70,8 +71,7 @@ def checksum_of_rows(tensors: Iterable[Tensor], rows: int, most_columns: int) ->
         table = values.reshape(rows if has_rows else 1, -1)
         if table.shape[1] > most_columns:
             table = table[:, :: (table.shape[1] // most_columns) | 1]
-        bits = table.float().view(torch.int32) % MODULUS
-        own = (bits * _factors(place, table.shape[1], table.device)).remainder_(MODULUS).sum(1)
+        own = (table.float().view(torch.int32) * _factors(place, table.shape[1], table.device)).sum(1)
         hashes = own if hashes is None else hashes + own.to(hashes.device)
     if hashes is None:
         return None
@@ -81,7 +81,7 @@ def checksum_of_rows(tensors: Iterable[Tensor], rows: int, most_columns: int) ->
 @lru_cache(maxsize=16)
 def _factors(place: int, length: int, device: torch.device) -> Tensor:
     columns = (torch.arange(1, length + 1, device=device) * 1_540_483_477 + place * 668_265_263) % MODULUS
-    return columns.square() % MODULUS
+    return columns.square() % MODULUS % _LARGEST_FACTOR + 1
 
 
 class Totals:
