@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ..workers.watch.probe import Diagnosis
 
 _LEAST_PAUSE, _PAUSE_IN_SAVES = 1.0, 200  # between two saves: in seconds, and in the time that one takes
+_EARLY_SAVES = 4
 _SPIKE_PATIENCE = 32  # steps
 _FIGURES = re.compile(r"(?<= )-?\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
 
@@ -79,7 +80,7 @@ class Session:
         self._adapter: Adapter | None = None
         self._told: set[str] = set()
         self._spikes_told: set[int] = set()
-        self._due, self._stopped_a_child = 0.0, False
+        self._due, self._pause, self._stopped_a_child = 0.0, 0.0, False
         if not is_a_child and _is_first_rank():
             self._open()
 
@@ -126,7 +127,10 @@ class Session:
         return self.folder / (f"step-{os.getpid()}" if taken else "step")
 
     def stepped(self, step: int, record: Step) -> None:
-        if self._untold_spikes() or time.monotonic() >= self._due:
+        # A job may be killed soon after its checkpoint. Such a save comes early, and puts the next one off.
+        marks = self._adapter.measured.marks if self._adapter else None
+        early = _EARLY_SAVES * self._pause if marks and marks.saved_before == step else 0.0
+        if self._untold_spikes() or time.monotonic() + early >= self._due:
             self._save()
         if self._wandb and self.result:
             self._wandb.log(step, record, self.result.metrics)
@@ -217,7 +221,8 @@ class Session:
         for warning in warnings:
             if warning not in responder.later:  # which were told as they happened
                 self._warn(warning, result.measured.step_count)
-        self._due = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+        self._pause = max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+        self._due = max(time.monotonic(), min(self._due, started + _EARLY_SAVES * self._pause)) + self._pause
 
     def _untold_spikes(self) -> list[Spike]:
         """One with no cause waits, as it may get one while it grows."""

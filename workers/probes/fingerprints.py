@@ -21,7 +21,7 @@ from ..runtime.digests import MODULUS, Samples, first_values
 from ..runtime.live_objects import scheduler_of
 from ..runtime.module_state import Key
 from ..runtime.storage import off_device
-from ..schema.fingerprints import Mark, Marks
+from ..schema.fingerprints import SAMPLED_BUFFERS, Mark, Marks
 from ..schema.records import Measurements
 from ..watch.probe import At, Found, Probe
 from ..watch.schedules import TINY_MODEL, Pace
@@ -30,9 +30,11 @@ from .sketches import Activations, add_sketch, batch_checksums, module_checksums
 
 T = TypeVar("T")
 
-_WEIGHTS, _BUFFERS, _COLUMNS = 4, 16, 128  # sampled at each step
+_WEIGHTS, _COLUMNS = 4, 128  # sampled at each step
 _READ_EVERY = 32  # steps. `Ranges` waits for the device at the same ones
 _FIRST_SKETCHED, _MORE_SKETCHED, _FEW_MODULES = 2, 32, 24  # steps; steps, of a tiny model with so few modules
+_OF_TORCH = ("torch", "cuda")  # streams
+_COUNTS = (Tensor, int, float)
 _FACTORS = [random.Random(place).uniform(0.5, 1.5) * (-1) ** place for place in range(16)]
 _SETTINGS = (
     *("betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha", "rho"),
@@ -127,7 +129,7 @@ class Fingerprints(Probe):
     def _note_the_start(self, buffers: dict[Key, Tensor], streams: dict[str, int]) -> None:
         """What the passes may change."""
         if self._buffer_keys is None:
-            self._buffer_keys = _spread(list(buffers), _BUFFERS)
+            self._buffer_keys = _spread(list(buffers), SAMPLED_BUFFERS)
         self._buffer_samples, self._streams = self._sample_of(buffers), streams
         self._activations = Activations()
         for (module, key), buffer in buffers.items() if self._is_sketched() else ():
@@ -160,6 +162,7 @@ class Fingerprints(Probe):
             self._note_the_start(before.buffers, _checksums(before.random))
         if is_first:
             self._describe()
+        self._marks.saved_before = watch.saved_before
         drawn = [name for name, checksum in now.items() if checksum != self._streams.get(name, checksum)]
         self._draws_on_the_host |= not {"python", "numpy"}.isdisjoint(drawn)
         unread = self._state(watch.step, self._buffer_samples)
@@ -217,16 +220,15 @@ class Fingerprints(Probe):
         if optimizer not in self._sampled:
             subject = self.subject
             weights = [subject.updated.get(name, each) for name, each in subject.parallel.parameters.items()]
-            held = {w for group in optimizer.param_groups for w in group["params"]} if optimizer else weights
-            self._sampled[optimizer] = _spread(
-                [w for w in weights if w.requires_grad and w in held], _WEIGHTS
-            )
+            held = {w for group in optimizer.param_groups for w in group["params"]} if optimizer else set()
+            trained = [weight for weight in weights if weight.requires_grad]
+            self._sampled[optimizer] = _spread([w for w in trained if w in held] or trained, _WEIGHTS)
         return self._sampled[optimizer]
 
     def _of_an_optimizer(self, optimizer: Optimizer) -> tuple[dict[str, Any], Samples]:
         groups = optimizer.param_groups
         states = [optimizer.state.get(weight, {}) for weight in self._weights_of(optimizer)]
-        count = next((state["step"] for state in states if "step" in state), 0)
+        count = next((state["step"] for state in states if isinstance(state.get("step"), _COUNTS)), 0)
         moments = [value for state in states for key, value in state.items() if key != "step"]
         vectors = [torch.as_tensor(count, device=getattr(count, "device", "cpu")), *moments]
         rates = [group.get("lr") or 0.0 for group in groups]
@@ -272,7 +274,7 @@ def _settings(group: dict[str, Any]) -> str:
 
 
 def _checksums(state: randomness.State) -> dict[str, int]:
-    found = {name: zlib.crc32(state[name].numpy()) for name in ("torch", "cuda") if name in state}
+    found = {name: zlib.crc32(value.numpy().tobytes()) for name, value in state.items() if name in _OF_TORCH}
     if "python" in state:
         _, keys, position, *_ = state["numpy"]
         found |= {"python": hash(state["python"][1]) % MODULUS, "numpy": zlib.crc32(keys, position)}

@@ -103,8 +103,9 @@ class _Inquiry:
     def explained(self, data_counts: bool) -> Spike:
         spike, earlier = self._spike, self._watch.sound_batch
         looks = list(self._replays.ask(self._look).values())
-        self._loss, self._saturated = (fmean(look[index] for look in looks) for index in (0, 1))
-        self._logit, self._attention = max(look[2] for look in looks)
+        losses, saturated, logits = zip(*looks, strict=True)
+        self._loss, self._saturated = fmean(losses), fmean(saturated)
+        self._logit, self._attention = max(logits)
         if spike.shape == Shape.COLLAPSE:
             return self._softmax() or spike
         if self._is_gone(self._loss):

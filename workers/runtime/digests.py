@@ -14,6 +14,7 @@ from .tensors import HALF, local
 
 MODULUS = 2**31 - 1  # a prime, whose square an int64 holds
 _LARGEST_FACTOR = 2**16  # of a value's bits, so that the sum of a row fits too
+_MOST_HASHED = 2**20  # values of one tensor, as each takes 12 bytes meanwhile
 _SAMPLED = 16
 _REAL = (*HALF, torch.float32, torch.float64)
 _SHORT_ROW = 16
@@ -69,8 +70,9 @@ def checksum_of_rows(tensors: Iterable[Tensor], rows: int, most_columns: int) ->
     for place, values in enumerate(each for each in map(plain, tensors) if each is not None):
         has_rows = rows and values.dim() and len(values) % rows == 0
         table = values.reshape(rows if has_rows else 1, -1)
-        if table.shape[1] > most_columns:
-            table = table[:, :: (table.shape[1] // most_columns) | 1]
+        columns = min(most_columns, math.ceil(_MOST_HASHED / len(table)))
+        if table.shape[1] > columns:
+            table = table[:, :: math.ceil(table.shape[1] / columns) | 1]
         own = (table.float().view(torch.int32) * _factors(place, table.shape[1], table.device)).sum(1)
         hashes = own if hashes is None else hashes + own.to(hashes.device)
     if hashes is None:

@@ -21,6 +21,7 @@ SAME_LOSS = 1e-5  # which no other batch would give
 # A checkpoint that is not exact belongs to a step if it is this near, over the way to the steps beside it.
 NEAR_A_STEP = 0.25
 
+SAMPLED_BUFFERS = 16  # by a Mark
 _MOST_MARKS, _KEPT_AT_EACH_END, _MOST_ROUND, _MOST_SAVED = 640, 128, 192, 32
 
 
@@ -80,6 +81,7 @@ class Marks:
     settings: list[str] = field(default_factory=list)  # each group's, at the first step
     group_of: dict[str, int] = field(default_factory=dict)  # for each weight outside the first group
     modules: dict[str, list[int]] = field(default_factory=dict)  # checksums of its class and its real numbers
+    saved_before: int | None = None  # the step that the latest checkpoint would go on with
     first_step: int = 0  # of a watched run that resumes another, as that one counts
 
     def steps(self) -> Iterator[Mark]:

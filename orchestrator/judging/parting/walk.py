@@ -79,6 +79,8 @@ class _Walk:
             (old.steps[s + shift], mark) for s, mark in new.steps.items() if s + shift in old.steps
         ]
         self._is_first = True
+        # A trial's rank has the whole batch, and a user's only its own part.
+        self._marks_tell_batches = self._limits.same_ranks or not (old.watched or new.watched)
         self._idle: set[Aspect] = set()  # it has differed to no effect, so its fingerprint says nothing
         self.rounding = 0.0  # the largest error so far. Once there is one, it is in the weights, and grows
 
@@ -156,7 +158,9 @@ class _Walk:
                 if is_first and old.spec.precision == new.spec.precision:
                     tolerance = limits.LEAST_ROUNDING
                 found = states.in_tensors(old, new, one, other, tolerance, aspect)
-            if is_a_resume and not (found and found.module):
+            # A buffer may well be back at its first value, as a count within the epoch is.
+            all_agree = exact and aspect is Aspect.BUFFERS and one.buffer_count < limits.SAMPLED_BUFFERS
+            if is_a_resume and (not found.module if found else not all_agree):
                 found = resumes.as_at_the_start(old, new, self._shift, aspect) or found
             yield from filter(None, [found])
         if is_first and exact and error > self._limits.weights:  # other samples of the same weights
@@ -170,11 +174,13 @@ class _Walk:
     def _in_the_loop(self, one: Mark, other: Mark) -> Iterator[Difference]:
         old, new = self._old, self._new
         sketches = old.sketches.get(int(one.step)), new.sketches.get(int(other.step))
+        batch_differs = one.batch != other.batch
         if sketches[0] and sketches[1]:
-            batch_differs = sketches[0].batch != sketches[1].batch
-        else:  # a trial's rank has the whole batch, and a user's its own part
-            is_comparable = self._limits.same_ranks or not (old.watched or new.watched)
-            batch_differs = is_comparable and one.batch != other.batch
+            is_the_same = sketches[0].batch == sketches[1].batch
+            self._marks_tell_batches &= not (is_the_same and batch_differs)
+            batch_differs = not is_the_same
+        elif not self._marks_tell_batches:
+            batch_differs = False
         rate = states.in_the_rate(one, other)
         found = [
             Difference(Aspect.BATCH, "The batches hold other data.") if batch_differs else None,

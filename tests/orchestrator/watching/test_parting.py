@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -254,6 +255,15 @@ def test_a_long_run_keeps_few_marks_but_that_of_its_checkpoint(tmp_path, monkeyp
     assert len(json.loads(stored.read_text())["measured"]["marks"]["columns"]["step"]) <= 24
     train(tmp_path / "resumed", 40, saved, ["optimizer"])
     assert place_of(pair_of(tmp_path / "long", tmp_path / "resumed")) == (37, "optimizer", "")
+
+
+def test_a_run_that_is_killed_soon_after_its_checkpoint_has_stored_that_step(tmp_path):
+    def kill(step, model, optimizer):
+        if step == 4:
+            shutil.copytree(tmp_path / "run", tmp_path / "killed")
+
+    train(tmp_path / "resumed", 6, train(tmp_path / "run", save_at=4, then=kill), ["optimizer"])
+    assert place_of(pair_of(tmp_path / "killed", tmp_path / "resumed")) == (4, "optimizer", "")
 
 
 def test_fingerprints_hold_neither_the_data_nor_its_mean(tmp_path):
