@@ -190,7 +190,7 @@ function rangeChart(trial, layers, { values, marks, title, width, bothLimits }) 
       Plot.text(["modules, in the order in which they ran"], { frameAnchor: "bottom", dy: 28 }),
       Plot.ruleY(limits, { y: "value", stroke: tone, strokeDasharray: near ? null : "2 3" }),
       Plot.ruleX(faulty, { x: "index", stroke: BAD, strokeWidth: 9, strokeOpacity: 0.18 }),
-      limits.map(({ value, text }) => Plot.text([text], { y: value, dy: -3, lineAnchor: "bottom", ...side, fill: tone })),
+      limits.map(({ value, text }) => Plot.text([text], { y: value, dy: -5, lineAnchor: "bottom", ...side, fill: tone })),
       marks,
       faulty.map(({ index, name }) => Plot.text([`fault: ${name}`], {
         x: index, frameAnchor: "top", dy: -13, fill: BAD, fontWeight: 700,
