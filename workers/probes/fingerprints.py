@@ -112,6 +112,10 @@ class Fingerprints(Probe):
         is_a_power = done >= 64 and done.bit_count() == 1 and done.bit_length() % 2 == 1
         return done <= self._first_sketched or is_a_power
 
+    def _sketches_passes(self) -> bool:
+        """A larger model's second step is wanted only for what the first update left."""
+        return self._is_sketched() and (self.watch.step != 1 or self._first_sketched == _MORE_SKETCHED)
+
     def is_due(self) -> bool:
         self.pace = Pace.LONG_RUN if self._is_sketched() else Pace.EVERY_STEP  # for the ranks to speak
         if not self._is_late and self.watch.step != self._step:
@@ -146,7 +150,7 @@ class Fingerprints(Probe):
         return Samples([first_values(buffers[key]) for key in self._buffer_keys or () if key in buffers])
 
     def forward(self) -> AbstractContextManager[Any]:
-        if self.pace is Pace.EVERY_STEP or self.subject.spec.train.compile:
+        if not self._sketches_passes() or self.subject.spec.train.compile:
             return nullcontext()
         return self._activations.hooked(self._modules.items())
 
@@ -181,7 +185,7 @@ class Fingerprints(Probe):
         if self._is_sketched():
             if is_first and (was_late or subject.spec.train.compile) and math.isfinite(watch.loss):
                 self._activations.replay(watch)
-            add_sketch(watch, self._marks, self._activations)
+            add_sketch(watch, self._marks, self._activations, self._sketches_passes())
             self._activations = Activations()
         return ()
 

@@ -87,14 +87,14 @@ class Activations(Observer):
             self._last = weakref.ref(tensor), tensor._version
 
 
-def add_sketch(watch: Watch, marks: Marks, activations: Activations) -> None:
+def add_sketch(watch: Watch, marks: Marks, activations: Activations, with_gradients: bool) -> None:
     """Before the update. Every rank must ask."""
     subject = watch.subject
     buffers = activations.buffers if subject.ranks.first else Totals()
     parts = {"weights": Totals(), "buffers": buffers, "forward": activations.totals, "backward": Totals()}
     for name, weight in subject.parallel.parameters.items():
         parts["weights"].add(name, weight)
-    for name, gradient in subject.gradients().items():
+    for name, gradient in subject.gradients().items() if with_gradients else ():
         if not subject.updated[name].grad.is_sparse:  # type: ignore[union-attr]
             parts["backward"].add(name, gradient)
     own_rows = subject.is_live or subject.ranks.first  # in a trial, each rank has the whole batch
