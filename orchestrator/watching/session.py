@@ -14,16 +14,18 @@ from ..errors import InputError
 from ..judging.results import Result, Results
 from ..judging.verdicts import FAILURES
 from ..reports import wording
-from ..reports.explanation import describe_fault, describe_fix, describe_unseen
+from ..reports.explanation import describe_fault, describe_fix, describe_spike, describe_unseen
 from ..reports.table import paragraph
 from ..running.folders import new_folder
 from ..store import Store
 from ..tracking.beside import RunBeside, require_wandb
-from ..workers.schema.records import Fault, Finding, Step
+from ..workers.schema.records import Fault, Finding, Measurements, Step
+from ..workers.schema.spikes import Cause, Spike
 from ..workers.schema.vocabulary import Ended, OnFault, Severity
 from . import fixes
 from .folder import Folder
 from .options import Options
+from .resuming import Resume
 
 if TYPE_CHECKING:
     from ..workers.attach.adapter import Adapter
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
     from ..workers.watch.probe import Diagnosis
 
 _LEAST_PAUSE, _PAUSE_IN_SAVES = 1.0, 200  # between two saves: in seconds, and in the time that one takes
-_FIGURES = re.compile(r"(?<= )\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
+_EARLY_SAVES = 4
+_SPIKE_PATIENCE = 32  # steps
+_FIGURES = re.compile(r"(?<= )-?\d[\d.,e+-]*(?=[x% ]|$)")  # not a module's, which is first or follows a dot
 
 
 class Stopped(SystemExit):
@@ -72,9 +76,11 @@ class Session:
         self._process = os.getpid()
         self._files: Folder | None = None
         self._wandb: RunBeside | None = None
+        self._resume = Resume(self.folder)
         self._adapter: Adapter | None = None
         self._told: set[str] = set()
-        self._due, self._stopped_a_child = 0.0, False
+        self._spikes_told: set[int] = set()
+        self._due, self._pause, self._stopped_a_child = 0.0, 0.0, False
         if not is_a_child and _is_first_rank():
             self._open()
 
@@ -121,7 +127,10 @@ class Session:
         return self.folder / (f"step-{os.getpid()}" if taken else "step")
 
     def stepped(self, step: int, record: Step) -> None:
-        if time.monotonic() >= self._due:
+        # A job may be killed soon after its checkpoint. Such a save comes early, and puts the next one off.
+        marks = self._adapter.measured.marks if self._adapter else None
+        early = _EARLY_SAVES * self._pause if marks and marks.saved_before == step else 0.0
+        if self._untold_spikes() or time.monotonic() + early >= self._due:
             self._save()
         if self._wandb and self.result:
             self._wandb.log(step, record, self.result.metrics)
@@ -185,6 +194,7 @@ class Session:
 
     def _open(self) -> None:
         self._files = Folder(self.folder, self._name, self._recipe, self._is_a_child, self._options.accept)
+        self._resume = Resume(self.folder)
         self._wandb = RunBeside(self._name, self.folder) if self._options.wandb else None
 
     def _save(self) -> None:
@@ -192,11 +202,18 @@ class Session:
         if files is None or adapter is None:
             return
         responder = adapter.responder
+        adapter.watched.healed_at = responder.healed_at
         result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
+        if news := self._resume.news(result):
+            self._keep(news, adapter.measured)
+            result = files.save(adapter.spec, adapter.snapshot(), sys.modules["torch"].__version__)
         if result.verdict in FAILURES or responder.cure:
             files.save_fix(fixes.fix_of(result, responder, files.plan))
             result = files.result()
         self.result = result
+        for spike in self._untold_spikes():
+            self._spikes_told.add(spike.step)
+            self._say(describe_spike(spike))
         warnings = [*result.warnings, *([result.outlook.message] if result.outlook else [])]
         if result.verdict in FAILURES and responder.first is None:
             warnings.append(result.judgement.reason)
@@ -204,7 +221,29 @@ class Session:
         for warning in warnings:
             if warning not in responder.later:  # which were told as they happened
                 self._warn(warning, result.measured.step_count)
-        self._due = time.monotonic() + max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+        self._pause = max(_LEAST_PAUSE, _PAUSE_IN_SAVES * (time.monotonic() - started))
+        self._due = max(time.monotonic(), min(self._due, started + _EARLY_SAVES * self._pause)) + self._pause
+
+    def _untold_spikes(self) -> list[Spike]:
+        """One with no cause waits, as it may get one while it grows."""
+        if self._adapter is None or self._files is None:
+            return []
+        watched = self._adapter.watched
+        return [
+            spike
+            for spike in self._adapter.measured.spikes
+            if spike.step not in self._spikes_told
+            if spike.cause != Cause.UNKNOWN or watched.ended or watched.steps > spike.step + _SPIKE_PATIENCE
+        ]
+
+    def _keep(self, news: list[str], measured: Measurements) -> None:
+        """Says what is known of a resume, and stores what it lost among the run's warnings."""
+        if measured.marks:
+            measured.marks.first_step = self._resume.step or 0
+        for line in news:
+            self.tell(line)
+        for warning in self._resume.lost:
+            measured.warn(warning)
 
     def _warn(self, warning: str, steps: int) -> None:
         """Once, though its figures change."""

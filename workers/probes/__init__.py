@@ -10,6 +10,7 @@ from .audit.schedule import RateSchedule
 from .audit.stale_gradient import StaleGradient
 from .audit.unsynced import Unsynced
 from .buffers import Movements, StuckBuffers
+from .fingerprints import Fingerprints
 from .gradients import Gradients
 from .lag import Lag
 from .leaks.future import Future
@@ -23,6 +24,7 @@ from .ranges import Ranges
 from .rehearsal import LongRun
 from .script_losses import ScriptLosses
 from .shared_buffers import SharedBuffers
+from .spikes import Spikes
 from .untrained import Untrained
 from .updates import Updates
 from .weights import Weights
@@ -60,5 +62,7 @@ PROBES: list[type[Probe]] = [
     LongRun,
     Movements,
     StuckBuffers,
+    Fingerprints,
+    Spikes,
     Meter,
 ]
