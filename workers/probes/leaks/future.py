@@ -85,7 +85,7 @@ class Future(LeakProbe):
 
 
 def _hides_its_targets(study: Study) -> bool:
-    """Whether a model of ids predicts by position, and no loss function's targets could be laid beside them."""
+    """Whether a model of ids predicts by position, and its targets cannot be laid beside those."""
     seen = study.first
     ids = next((each for each in seen.embedded if each.dim() == 2 and not counts_positions(each)), None)
     if ids is None or any(t.targets is not None for each in layouts_of(ids) for t in tracks_of(study, each)):
