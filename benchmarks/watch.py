@@ -1,6 +1,6 @@
 """What `watch` adds to a user's own loop, in time and in memory.
 
-    python benchmarks/watch.py [--only time long memory] [--recipes seq2seq clip] [--steps 40]
+    python benchmarks/watch.py [--only time memory] [--recipes seq2seq clip] [--steps 100]
 
 Time is process CPU time on one thread. Each way of watching has a process of its own, and they take turns,
 step by step, on the same batches. They train in fp32, a CPU's shortest step and so the hardest test.
@@ -10,7 +10,6 @@ Exits 1 if a target is missed.
 import argparse
 import gc
 import multiprocessing
-import os
 import sys
 import tempfile
 import time
@@ -29,13 +28,14 @@ from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import orchestrator
+import orchestrator.workers.attach.adapter  # or one side would pay for the import
 from orchestrator.recipes.catalog import BUILT_IN
 from orchestrator.workers.schema.spec import Spec
 from orchestrator.workers.training import assembly
 from orchestrator.workers.training.batches import BatchStream
 
 TIME_TARGET, MOST_GROWTH_BYTES = 1.05, 5e6
-PARTS = ("time", "long", "memory")
+PARTS = ("time", "memory")
 PEER_STEPS = 3  # the peers cost the same at every step, so a few will do
 MEMORY_STEPS = (1_000, 10_000, 100_000)
 
@@ -70,6 +70,8 @@ def train(way: Way, model: nn.Module, loss_of: Any, batches: list[Any], parent: 
             optimizer.step()
             optimizer.zero_grad()
             parent.send(time.process_time() - start)
+        start = time.process_time()
+    parent.send(time.process_time() - start)  # the last look, and the report
 
 
 def time_of(name: str, steps: int) -> bool:
@@ -91,47 +93,20 @@ def time_of(name: str, steps: int) -> bool:
         for label in reversed(labels) if step % 2 else labels:
             pipes[label].send(step)
             seconds[label].append(pipes[label].recv())
-    for pipe in pipes.values():
+    ends = {}
+    for label, pipe in pipes.items():
         pipe.send(None)
+        ends[label] = pipe.recv()
     for running in multiprocessing.active_children():
         running.join()
     bare = seconds.pop("bare")
-    # The first step pays for allocation.
+    # The peers' few steps are taken without the first, which pays for allocation.
     ratios = {label: sum(each[1:]) / sum(bare[1 : len(each)]) for label, each in seconds.items()}
+    ratios["watch"] = (sum(seconds["watch"]) + ends["watch"]) / sum(bare)
+    ratios["its first 128 steps"] = sum(seconds["watch"][:128]) / sum(bare[:128])
     figures = "   ".join(f"{label} {ratio:.3f}" for label, ratio in ratios.items())
     print(f"  {name:12} step {fmean(bare[1:]) * 1e3:,.0f} ms   {figures}", flush=True)
     return ratios["watch"] <= TIME_TARGET
-
-
-def long_run(width: int = 512, steps: int = 1000) -> bool:
-    """Under autocast, so that the replays count, and with the first step and the end."""
-    torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True)
-    model, batches = nn.TransformerEncoder(layer, 2), [torch.randn(8, 64, width)]
-
-    def loss_of(model: nn.Module, batch: Any) -> Any:
-        with torch.autocast("cpu", torch.bfloat16):
-            return (model(batch).float() - batch.roll(1, 1)).square().mean()
-
-    pipes, children = {}, {}
-    for label in ("bare", "watch"):
-        pipes[label], theirs = multiprocessing.Pipe()
-        arguments = WAYS[label], model, loss_of, batches, theirs
-        children[label] = multiprocessing.get_context("fork").Process(target=train, args=arguments)
-        children[label].start()
-    for step in range(steps):
-        for pipe in pipes.values():
-            pipe.send(step)
-            pipe.recv()
-    seconds = {}
-    for label, pipe in pipes.items():
-        before = sum(os.times()[2:4])
-        pipe.send(None)
-        children[label].join()
-        seconds[label] = sum(os.times()[2:4]) - before
-    ratio = seconds["watch"] / seconds["bare"]
-    print(f"  step {seconds['bare'] / steps * 1e3:,.0f} ms   watch {ratio:.3f}")
-    return ratio <= TIME_TARGET
 
 
 def memory() -> bool:
@@ -161,17 +136,16 @@ def memory() -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--recipes", nargs="+", choices=BUILT_IN, default=BUILT_IN)
-    parser.add_argument("--steps", type=int, default=33)  # one round of the probes
+    parser.add_argument(
+        "--recipes", nargs="+", choices=BUILT_IN, default=["speech2text"]
+    )  # the shortest step
+    parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     met = []
     if "time" in arguments.only:
         print(f"time: times a bare step of the small model in fp32 (target {TIME_TARGET})")
         met += [time_of(name, arguments.steps) for name in arguments.recipes]
-    if "long" in arguments.only:
-        print(f"long: 1,000 steps of a transformer in bf16-mixed, with their replays (target {TIME_TARGET})")
-        met.append(long_run())
     if "memory" in arguments.only:
         print("memory: of a watched loop")
         met.append(memory())
