@@ -1,4 +1,6 @@
-"""Chooses the tests of `pytest -m quick`: those of the fast layers that start no command, rank or browser."""
+"""Skips the slow tests, and chooses the quick ones: of the fast layers, with no command, rank or browser."""
+
+import os
 
 import pytest
 
@@ -31,5 +33,7 @@ SLOW_FIXTURES = {
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow") and not os.environ.get("ORCHESTRATE_SLOW_TESTS"):
+            item.add_marker(pytest.mark.skip(reason="set ORCHESTRATE_SLOW_TESTS=1"))
         if item.nodeid.startswith(QUICK_PATHS) and SLOW_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.quick)

@@ -21,7 +21,8 @@ def artifact_files(results: Results, scratch: Path) -> dict[str, Path]:
         for replica, measured in enumerate([store.measurements(trial.id), *store.replicas(trial.id)]):
             if measured:
                 run = replace(trial, spec=replace(trial.spec, replica=replica))
-                copy.save(run, replace(measured, traceback="", files_read={}))
+                # A fingerprint of a weight that is one number, or all alike, is that number.
+                copy.save(run, replace(measured, traceback="", files_read={}, marks=None))
         if fix := store.fix(trial.id):
             copy.save_fix(trial.id, fix)
             if fix.plan:

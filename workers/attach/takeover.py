@@ -79,6 +79,7 @@ class Taker(Adapter):
         self._model = nn.Module()  # each module as it was before its first update
         self._copied: dict[nn.Module, nn.Module] = {}
         self._stepping: list[Optimizer | None] = []
+        self._clipped_by_hand: list[Clipping] = []  # which comes after what counts as the update
         self._bytes, self._passed_over_one = 0, False
         self._by_hand: list[tuple[Tensor, Tensor, Tensor]] = []  # a weight, its value and its gradient
 
@@ -198,7 +199,7 @@ class Taker(Adapter):
                     [each.tape for each in step.passes],
                     turns.index(frozenset(step.optimizers)),
                     [group for each in self._stepping for group in groups[each]],
-                    list(map(self._clip_of, step.clippings)),
+                    list(map(self._clip_of, step.clippings or self._clipped_by_hand)),
                     [self._names[module] for module in step.resting if module in self._names],
                 )
             )
@@ -244,7 +245,8 @@ class Taker(Adapter):
         rate = float(moved @ gradient / (gradient @ gradient))
         if not (rate > 0 and (moved - rate * gradient).norm() <= _PLAIN_SGD_ERROR * moved.norm()):
             self._refuse("it has no torch optimizer, and its own update is not plain SGD")
-        for clipping in self.interception.side_calls.clippings:
+        self._clipped_by_hand = list(self.interception.side_calls.clippings)
+        for clipping in self._clipped_by_hand:
             if clipping.norm is not None:
                 rate /= min(1.0, clipping.limit / (float(clipping.norm) + 1e-6))
         self.steps[0].groups[None] = [{"lr": rate}]

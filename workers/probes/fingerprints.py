@@ -124,10 +124,12 @@ class Fingerprints(Probe):
 
     def _buffers(self) -> dict[Key, Tensor]:
         if self._buffer_keys is None or self._is_sketched():
-            keys = [(name, key) for name, module in self._modules.items() for key in module._buffers]
+            keys = [
+                (name, key) for name, module in self._modules.items() for key, _ in module._buffers.items()
+            ]
         else:
             keys = self._buffer_keys
-        found = {(name, key): self._modules[name]._buffers.get(key) for name, key in keys}
+        found = {(name, key): getattr(self._modules[name], key, None) for name, key in keys}
         return {key: buffer for key, buffer in found.items() if buffer is not None}
 
     def _note_the_start(self, buffers: dict[Key, Tensor], streams: dict[str, int]) -> None:

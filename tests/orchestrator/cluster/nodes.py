@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 import requests
 
 _SETTINGS = {
@@ -35,8 +34,6 @@ _NODE_SETTINGS = {
     "SPT_NOENV": "1",  # or Ray's workers overwrite the environment that marks them
 }
 _MARK = "ORCHESTRATE_TEST_NODE"
-
-slow = pytest.mark.skipif(not os.environ.get("ORCHESTRATE_SLOW_TESTS"), reason="set ORCHESTRATE_SLOW_TESTS=1")
 
 
 def free_port():

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.orchestrator.cluster.faults import Faults, stored
-from tests.orchestrator.cluster.nodes import slow
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,7 @@ def test_kills_change_no_result_and_retries_start_from_checkpoints(faults):
     assert played.resumed_from_checkpoints
 
 
-@slow
+@pytest.mark.slow
 def test_fix_runs_on_the_cluster(faults, cluster, module_orchestrate):
     trials = module_orchestrate.report("undisturbed")["trials"]
     (broken,) = (t["id"] for t in trials if (t["verdict"], t["wrap"]) == ("broken", "none"))
@@ -39,7 +38,7 @@ def test_a_trial_too_large_for_the_cluster_is_refused_with_the_numbers(cluster, 
     assert "needs 4 CPUs, but the cluster's 2 nodes have 2 CPUs" in errors
 
 
-@slow
+@pytest.mark.slow
 def test_a_node_that_comes_within_the_wait_is_used(cluster, orchestrate):
     orchestrate.recipe()
     grid = ("precision=fp32", "train.steps=3", "resources.cpus=2", "resources.wait=600")

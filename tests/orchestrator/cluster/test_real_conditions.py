@@ -16,10 +16,10 @@ import requests
 
 from tests.conftest import ROOT
 from tests.orchestrator.cluster.faults import findings, stored
-from tests.orchestrator.cluster.nodes import Cluster, free_port, kill, parent_of, slow, title, wait_until
+from tests.orchestrator.cluster.nodes import Cluster, free_port, kill, parent_of, title, wait_until
 from tests.orchestrator.cluster.project import write_project
 
-pytestmark = slow
+pytestmark = pytest.mark.slow
 _NOT_INSTALLED = ("orchestrate", "__editable__", "hydra", "omegaconf", "rich", "wandb", "jinja2")
 _AUTOSCALER = """
 cluster_name: growing

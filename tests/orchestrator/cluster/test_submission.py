@@ -142,6 +142,7 @@ def test_a_job_leaves_no_process(life, cluster):
     wait_until(lambda: not cluster.leftovers() and not life.shell.processes(), 60)
 
 
+@pytest.mark.slow
 def test_a_plain_ray_job_runs_a_sweep_and_keeps_it_out_of_the_cache(cluster, orchestrate):
     orchestrate.recipe()
     check = ["python", "-P", "-m", "orchestrator", "check", "model.py", "precision=fp32", "train.steps=3"]
@@ -158,6 +159,7 @@ def test_a_plain_ray_job_runs_a_sweep_and_keeps_it_out_of_the_cache(cluster, orc
     assert [trial["verdict"] for trial in orchestrate.report(folder)["trials"]] == ["stable"]
 
 
+@pytest.mark.slow
 def test_an_idle_node_is_let_go_while_the_last_trial_runs_and_taken_again_for_new_work(cluster, orchestrate):
     gate, log = orchestrate.write("gate", ""), orchestrate.folder / "driver.log"
     orchestrate.recipe(changes=f"{WAITS_FOR_A_GATE}GATE = {str(gate)!r}")

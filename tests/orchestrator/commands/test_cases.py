@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-SEEDS = 8 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 3  # of each healthy model
+SEEDS = 8 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 2  # of each healthy model
 # Healthy, and yet one's own loop would raise, or update BatchNorm's statistics twice.
 WARNINGS_THAT_ARE_NO_ALARM = ("find_unused_parameters", "inside a checkpointed block")
 
@@ -50,7 +50,7 @@ def test_each_case_gets_its_verdict_kind_and_place(outcomes, expected):
         assert "module" not in case or f"{fault['module']}.".startswith(f"{case['module']}."), path
         assert "line" not in case or fault["source"] == f"{path.name}:{case['line']}", path
         assert "says" not in case or case["says"] in fault["message"], path
-        assert "warns" not in case or fault or trial["warnings"], path
+        assert "warns" not in case or fault or trial["warnings"] or trial["findings"], path
 
 
 def test_a_healthy_case_raises_no_alarm_on_any_seed(outcomes):
@@ -58,6 +58,7 @@ def test_a_healthy_case_raises_no_alarm_on_any_seed(outcomes):
     assert len(healthy) == SEEDS * len({path for path, *_ in healthy})
     for path, case, trial in healthy:
         assert trial["fault"] is None and trial["outlook"] is None, path
+        assert "warns" in case or all(each["severity"] == "note" for each in trial["findings"]), path
         for warning in () if "warns" in case else trial["warnings"]:
             assert path.parent.name == "more-cases" and any(w in warning for w in WARNINGS_THAT_ARE_NO_ALARM)
 

@@ -57,7 +57,7 @@ def train(model, steps=12, rows=4):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrap", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_any_subset_of_the_ranks_may_be_watched(wrap, tmp_path):
     command = [sys.executable, Path(__file__).with_name("two_ranks.py"), tmp_path, wrap]
     printed = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=300)

@@ -38,6 +38,7 @@ def without(orchestrate, *packages):
 def test_check_and_fix_run_two_fsdp_ranks_without_ray_and_get_its_losses(orchestrate):
     orchestrate.recipe(changes=OVERFLOWS)
     check = ("check", "model.py", "precision=fp16-mixed", "wrap=fsdp", "train.steps=6", "train.loss_scale=64")
+    check += ("accept=[untrained]",)  # its tanh is flat
     no_ray = without(orchestrate, "ray")
     orchestrate(*check, "--out", "here", expect=3, **no_ray)
     orchestrate("fix", "here", **no_ray)

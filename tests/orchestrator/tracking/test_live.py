@@ -114,7 +114,8 @@ def test_a_server_that_never_answers_holds_up_nothing(tmp_path, server, monkeypa
     tracker.started(TWIN)
     send(tracker, TWIN, measured, range(20_000))  # far more than a pipe holds
     tracker.finished(TWIN)
-    processes = eventually(lambda: with_wandb_core(psutil.Process()))
+    publisher = psutil.Process(tracker._child.pid)
+    processes = [publisher, *eventually(lambda: publisher.children(recursive=True))]
     assert "Timed out" in tracker.close(Results(store))[0]
     eventually(lambda: all(map(gone, processes)))
 

@@ -23,7 +23,7 @@ SECTIONS = ["Verdicts", "Loss against the twin", "Loss scale", "Gradients", "Hea
 
 
 def publish(folder, *overrides):
-    return command.run(argparse.Namespace(folder=folder, overrides=list(overrides)))
+    return command.run(argparse.Namespace(folder=folder, overrides=list(overrides), to="wandb"))
 
 
 def three_trials(folder):

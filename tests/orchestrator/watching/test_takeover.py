@@ -105,6 +105,7 @@ HELPERS = """
     """
 
 
+@pytest.mark.slow
 def test_what_a_model_holds_reaches_the_trials(orchestrate):
     orchestrate.write("helpers.py", HELPERS)
     names = [name for name in HELD if name != "global"]

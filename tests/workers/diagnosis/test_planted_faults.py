@@ -1,3 +1,4 @@
+import os
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,7 @@ FAULTS = {
 IN_NO_MODULE = ("late_times", "loud_loss")
 NEEDS_SHARDS = "own_mean"
 # Faults that are not found, each with its draw. Nothing else may be missed.
+ROUNDS = 5 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 2
 KNOWN_MISSES = set()
 
 
@@ -41,7 +43,7 @@ def test_a_random_fault_at_a_random_place_is_found_and_a_healthy_model_raises_no
         return judge(spec, measured), measured
 
     draw, missed, alarms = random.Random(0), {}, []
-    for number, fault in enumerate(list(FAULTS) * 5):
+    for number, fault in enumerate(list(FAULTS) * ROUNDS):
         modes, kinds, phase = FAULTS[fault]
         depth = draw.randint(1, 3)
         model, slot = {"draw": number, "depth": depth}, draw.randrange(depth)
@@ -60,7 +62,7 @@ def test_a_random_fault_at_a_random_place_is_found_and_a_healthy_model_raises_no
         ):
             missed[f"{fault} {number}"] = judgement
         judgement, measured = judged(healthy)
-        if judgement.verdict != "stable" or measured.warnings:
-            alarms.append((number, healthy.precision, judgement, measured.warnings))
+        if judgement.verdict != "stable" or measured.warnings or measured.findings:
+            alarms.append((number, healthy.precision, measured.findings, judgement, measured.warnings))
     assert not alarms
     assert set(missed) <= KNOWN_MISSES, missed

@@ -99,7 +99,7 @@ def spec_of(name, precision, wrap=None, **train):
 )
 def test_a_healthy_look_alike_raises_no_alarm(train_and_judge, name, precision, steps):
     judgement, measured = train_and_judge(spec_of(name, precision, steps=steps))
-    assert (judgement.verdict, measured.warnings) == ("stable", []), judgement
+    assert (judgement.verdict, measured.warnings, measured.findings) == ("stable", [], []), judgement
 
 
 def test_the_lag_of_a_half_checkpoint_is_told_and_does_fade(train_and_judge):
@@ -123,8 +123,8 @@ def test_a_held_out_loss_that_parts_from_the_twins_is_a_fault(train_and_judge):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_weights_that_are_used_but_get_no_gradient_are_named(train_and_judge):
-    (warning,) = train_and_judge(spec_of("CutOff", "fp32", steps=2))[1].warnings
-    assert warning.startswith("2 weights, such as 1.inner.weight,")
+    (found,) = train_and_judge(spec_of("CutOff", "fp32", steps=2))[1].findings
+    assert (found.kind, found.module, found.severity) == ("untrained", "1.inner", "fault")
 
 
 def test_a_collective_that_passes_no_gradient_is_named_by_its_line(run_on_ranks, faithful):

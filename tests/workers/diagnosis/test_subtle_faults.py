@@ -69,16 +69,16 @@ def test_the_op_that_lost_the_digits_is_named(train_and_judge, name, precision, 
 )
 def test_a_healthy_look_alike_raises_no_alarm(train_and_judge, name, precision, steps):
     judgement, measured = train_and_judge(spec_of(name, precision, steps))
-    assert (judgement.verdict, measured.warnings) == ("stable", []), judgement
+    assert (judgement.verdict, measured.warnings, measured.findings) == ("stable", [], []), judgement
 
 
 @pytest.mark.parametrize("name", ["Rounded", "BothFactorsZero", "NeverActive", "OneOfAStackRounded"])
 def test_weights_whose_gradient_is_always_zeros_are_named(train_and_judge, name):
     steps = list(plain_gradients(name, steps=50))
     first, *others = [key for key in steps[0] if not any(gradients[key].any() for gradients in steps)]
-    (warning,) = train_and_judge(spec_of(name, "bf16-mixed", 4))[1].warnings
-    assert warning.startswith(f"{len(others) + 1} weights, such as {first}," if others else f"{first} is")
-    assert "all zeros" in warning
+    (found,) = train_and_judge(spec_of(name, "bf16-mixed", 4))[1].findings
+    assert found.message.startswith(f"{first} and {len(others)} more" if others else f"{first} is")
+    assert "all zeros" in found.message
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith(("BestBy", "BestFor"))])

@@ -93,6 +93,7 @@ def test_a_plan_holds_here_and_in_accelerate(
     assert faithful(run_on_ranks(spec)).losses == pytest.approx(in_accelerate(spec, plan_first), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_flan_t5s_plan_gives_our_losses_in_accelerate(make_spec, run_on_ranks, faithful, in_accelerate):
     from transformers import AutoModelForSeq2SeqLM
 

@@ -10,6 +10,8 @@ from ...schema.vocabulary import Mistake
 from .sequences import Layout, content, is_a_mask, layouts_of, tracks_of
 from .study import Study, Unclear
 
+_SHORTEST = 8  # positions. Fewer may be features or channels, beside labels that pass for lengths
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -19,7 +21,7 @@ class Padding:
     lengths: Tensor
     on_the_left: bool = False
     told_by: str = ""  # what shows that the author means it to be left out
-    is_given: bool = False  # as a mask or as lengths, so its values can be changed
+    is_given: bool = False  # beyond doubt, by a mask or by lengths, so its values can be changed
 
     @property
     def real(self) -> Tensor:
@@ -53,8 +55,9 @@ def _ways(
             # A prefix, a second sentence or the part that is scored has a mask of the same form.
             is_uniform = len(pads) > 1 and bool((pads == pads[0]).all())
             has_a_full_row = int(lengths.max()) == layout.length and not on_the_left and not layout.time_first
-            if source == promised or (promised is None and (is_uniform or has_a_full_row)):
-                yield Padding(name, axis, layout, lengths, on_the_left, source, is_given=True)
+            is_sure = source == promised or (promised is None and is_uniform)
+            if is_sure or (promised is None and has_a_full_row and layout.length >= _SHORTEST):
+                yield Padding(name, axis, layout, lengths, on_the_left, source, is_given=is_sure)
         if promised is None and (found := _by_its_values(study, name, axis, layout, ordered)):
             yield replace(found, on_the_left=on_the_left)
 
@@ -106,4 +109,5 @@ def _by_its_values(study: Study, name: str, axis: int, layout: Layout, values: T
             told_by = "the positions that the loss leaves out"
     if (values.is_floating_point() or values.min() < 0) and not (told_by and values.is_floating_point()):
         return None  # a picture's black border, or labels
-    return Padding(name, axis, layout, lengths, told_by=told_by)
+    is_by_chance = not told_by and in_the_tail.sum(1).max() < 3
+    return None if is_by_chance else Padding(name, axis, layout, lengths, told_by=told_by)

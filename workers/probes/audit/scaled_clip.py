@@ -32,6 +32,8 @@ class ScaledClip(Audit):
     def _clippings(self) -> tuple[list[Clipping], list[Clipping]]:
         """Those of this update's gradients, and those that were meant for them and came at another time."""
         conduct = self.conduct
+        if conduct.optimizer is None:  # an update by hand comes at a moment that is not seen
+            return [], []
         own = set(map(id, conduct.parameters)) if conduct.clippings else set()
         meant = [
             each

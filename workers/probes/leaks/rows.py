@@ -127,7 +127,7 @@ def _results(seen: Seen) -> list[Tensor]:
 def _axis_of(study: Study, first: Tensor) -> tuple[int, bool]:
     """That of the rows, and whether the batch shows it."""
     layouts = [shift.track.layout for shift in study.once(shifts_of) if shift.by > 0]
-    layouts += [each.layout for each in study.once(paddings_of)] if not layouts else []
+    layouts += [each.layout for each in study.once(paddings_of) if each.told_by] if not layouts else []
     if layouts:
         return int(layouts[0].time_first), True
     counts = {len(each.targets) for each in study.first.scored if each.targets.dim()}
