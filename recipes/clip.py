@@ -119,6 +119,11 @@ def loss(model: nn.Module, batch: Batch) -> torch.Tensor:
     return torch.stack([functional.cross_entropy(logits, targets) for logits in directions]).mean()
 
 
+def promises() -> dict[str, str]:
+    """Its text tower is causal, which its loss does not show."""
+    return {"future": "input_ids"}
+
+
 def evaluate(model: nn.Module, batch: Batch) -> Metrics:
     directions, matches = _similarities(model, batch)
     hits = [int(matches.gather(1, logits.argmax(-1, keepdim=True)).sum()) for logits in directions]

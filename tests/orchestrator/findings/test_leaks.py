@@ -185,6 +185,14 @@ def pooled(model, by_mask=True):
     return F.cross_entropy(pool, ids[:, 0])
 
 
+def translated(model):
+    """Its targets are as long as its padded source, and all real."""
+    ids, mask = padded()
+    context = (model(ids, mask) * mask[..., None]).sum(1, keepdim=True)
+    targets = text()[:, :LENGTH].contiguous()
+    return scored(context + 0 * model.head(model.embed(targets)), targets)
+
+
 def classified(model):
     ids = text()
     return F.cross_entropy(model(ids).mean(1), ids[:, 0] % 3)
@@ -251,6 +259,7 @@ HEALTHY = {
     "prefix": ((by_prefix,), prefixed, "future"),
     "encoder": ((both_ways,), blanked, "rows"),
     "masked": ((masked, masked_conv, batch_norm), tagged, "padding"),
+    "translated": ((masked,), translated, "padding"),
     "pooled": ((masked,), pooled, "padding"),
     "documents": ((by_document, by_document), packed, "packing"),
 }

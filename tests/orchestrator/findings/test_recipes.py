@@ -49,7 +49,7 @@ def trial(recipe, folder=None, steps=2, **model):
     [
         ("seq2seq", "future padding rows"),
         ("wav2vec2", "padding rows"),
-        ("clip", "padding rows"),
+        ("clip", "future rows"),
         ("xlnet", "future rows"),
         ("speech2text", "future padding rows"),
         ("speaker", "padding rows"),

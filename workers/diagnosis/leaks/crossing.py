@@ -98,37 +98,34 @@ class Traced(Pass):
             call.changed, call.spoiled = True, self._spoils(then, now)
 
     def crossing(self) -> Crossing | None:
-        calls, reached = self._calls, set[int]()
-        waiting = list(self._ends)
+        if (first := self._first_spoiled()) is None:
+            return None
+        picks = self._calls[first].site.op == "getitem" and any(c.is_chosen for c in self._sources(first))
+        first = first if picks else self._before_it_was_cut(first)
+        call, sources = self._calls[first], self._sources(first)
+        by_choice = picks or call.is_chosen or call.site.op.startswith(_SELECTIONS)
+        by_choice |= any(each.is_chosen and each.spoiled is None for each in sources)
+        statistic = self._statistic_behind(first)
+        by_constant = call.site.op in ("matmul", "mm") and len(sources) < 2
+        return Crossing((statistic or call).site, by_choice, statistic is not None, by_constant)
+
+    def _sources(self, index: int) -> list[_Call]:
+        return [self._calls[parent] for parent in self._calls[index].parents if self._calls[parent].changed]
+
+    def _first_spoiled(self) -> int | None:
+        calls, reached, waiting = self._calls, set[int](), list(self._ends)
         while waiting:
             if (index := waiting.pop()) not in reached and calls[index].spoiled is not False:
                 reached.add(index)
                 waiting += calls[index].parents
         spoiled = [index for index in reached if calls[index].spoiled and calls[index].site.op != "pad"]
         # Tables of positions change with the length, and rightly so.
-        first = min((index for index in spoiled if calls[index].from_weights), default=None)
-        first = min(spoiled, default=None) if first is None else first
-        if first is None:
-            return None
-        by_choice = any(
-            calls[p].is_chosen and calls[p].changed
-            for p in calls[first].parents
-            if calls[first].site.op == "getitem"
-        )
-        while (
-            not by_choice
-            and calls[first].site.op in _CUTS
-            and (uncut := [p for p in calls[first].parents if calls[p].spoiled is None])
-        ):
-            first = uncut[0]  # as a padded convolution's result, whose positions show only once it is cut
-        call, sources = calls[first], [calls[p] for p in calls[first].parents if calls[p].changed]
-        by_choice = (
-            by_choice or call.is_chosen or any(each.is_chosen and each.spoiled is None for each in sources)
-        )
-        by_choice |= call.site.op.startswith(_SELECTIONS)
-        statistic = self._statistic_behind(first)
-        by_constant = call.site.op in ("matmul", "mm") and len(sources) < 2
-        return Crossing((statistic or call).site, by_choice, statistic is not None, by_constant)
+        return min(spoiled, key=lambda index: (not calls[index].from_weights, index), default=None)
+
+    def _before_it_was_cut(self, index: int) -> int:
+        """A padded convolution's result shows its positions only once it is cut to their number."""
+        uncut = [parent for parent in self._calls[index].parents if self._calls[parent].spoiled is None]
+        return self._before_it_was_cut(uncut[0]) if uncut and self._calls[index].site.op in _CUTS else index
 
     def _statistic_behind(self, index: int, depth: int = 4) -> _Call | None:
         """Its result has lost the axis, so the op that shows the leak is the one that uses it."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from ...schema.vocabulary import Mistake
 from .differences import altered, largest, leaves_its_places, moved
 from .passes import Seen
-from .sequences import Shift, Track, layouts_of, outputs_of, shifts_of
+from .sequences import Layout, Shift, Track, shifts_of
 from .study import Changes, Experiment, Study, Unclear
 
 _CUTS = (0.62, 0.97, 0.23)  # shares of the positions that count; uneven, so as to fall inside any block
@@ -75,7 +76,7 @@ class Tried:
 def cuts_of(study: Study) -> list[Tried]:
     """An input that holds the targets unshifted counts only where no shifted one is read."""
     if isinstance(name := study.promises.get(Mistake.FUTURE), str):
-        return [_tried(each) for each in _promised(study, name)]
+        return [_tried(_promised(study, name))]
     shifts, found = study.once(shifts_of), []
     for number in dict.fromkeys(shift.track.number for shift in shifts):
         own = [shift for shift in shifts if shift.track.number == number]
@@ -99,13 +100,9 @@ def _tried(cuts: Cuts) -> Tried:
     return Tried(cuts, {at: cuts.experiment(at) for at in cuts.places()})
 
 
-def _promised(study: Study, name: str) -> Iterator[Cuts]:
-    tensor = study.tensors[name]
-    tracks = (
-        [track for layout in layouts_of(tensor) for track in outputs_of(study, layout)]
-        if tensor.dim() > 1
-        else []
-    )
-    if not tracks:
-        raise Unclear(f"No output of the model has a vector for each position of {name}.")
-    yield Cuts(study, tracks[0], (Shift(tracks[0], name, 1),))
+def _promised(study: Study, name: str) -> Cuts:
+    if study.first.by_position is None:
+        raise Unclear(f"No module's output has a vector for each position of {name}.")
+    rows, length = study.tensors[name].shape[:2]
+    track = Track(Layout(rows, length), attrgetter("by_position"), torch.ones(rows, length, dtype=torch.bool))
+    return Cuts(study, track, (Shift(track, name, 1),))

@@ -63,13 +63,10 @@ def _ways(
 
 
 def _given_lengths(study: Study, layout: Layout, on_the_left: bool) -> Iterator[tuple[str, Tensor]]:
-    targets = [scored.targets for scored in study.first.scored]
     shapes = [(layout.rows, layout.length), (layout.length, layout.rows)][: 1 + layout.time_first]
     for name, tensor in study.tensors.items():
         lengths, shape = None, tuple(size for size in tensor.shape if size != 1)
-        if any(
-            each.numel() == tensor.numel() and (each.flatten() == tensor.flatten()).all() for each in targets
-        ):
+        if study.is_a_target(tensor):
             continue
         if shape in shapes and is_a_mask(tensor):
             mask = tensor.reshape(shape) if shape == shapes[0] else tensor.reshape(shape).T

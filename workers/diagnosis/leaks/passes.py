@@ -42,6 +42,7 @@ class Scored:
 @dataclass
 class Seen:
     outputs: list[list[Tensor]] = field(default_factory=list)  # the first and last of each outermost module
+    by_position: Tensor | None = None  # the last module's output that has a promised input's positions
     scored: list[Scored] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)  # the ids that were looked up
     pad_ids: set[int] = field(default_factory=set)  # that the model or its loss singles out
@@ -52,6 +53,8 @@ class Seen:
 
 class Pass(Observer):
     """Batch statistics are switched off: they mix rows and positions by design, and would hide a leak."""
+
+    promised_shape: tuple[int, ...] = ()
 
     def __init__(self, evaluating: bool = False) -> None:
         self.seen, self._evaluating = Seen(), evaluating
@@ -79,6 +82,10 @@ class Pass(Observer):
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
         self._modules.pop()
+        for each in floats_in(result)[:1] if self.promised_shape else ():
+            if each.dim() == 3 and each.shape[:2] == self.promised_shape:
+                self.note_results([each])
+                self.seen.by_position = _kept(each)
         if not self._modules and len(self.seen.outputs) < _MOST_OUTPUTS:
             outputs = [each for each in floats_in(result) if each.numel() > 1]
             outputs = [*outputs[:1], *[each for each in outputs[1:] if each.dim() == 3][-1:]]

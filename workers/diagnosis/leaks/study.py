@@ -12,6 +12,7 @@ from ...precision.policy import Policy
 from ...runtime.subject import Part, Subject
 from ...runtime.tensors import floats_in
 from ...schema import thresholds
+from ...schema.vocabulary import Mistake
 from ..moment import Moment
 from ..replay import Replayer
 from .crossing import Crossing, Spoils, Traced
@@ -73,7 +74,13 @@ class Study:
         self._unchanged[id(self.replayer.fp32)] = seen = self.run({}, self.replayer.fp32, FirstPass())
         return seen
 
+    def is_a_target(self, tensor: Tensor) -> bool:
+        targets = (scored.targets.flatten() for scored in self.first.scored)
+        return any(len(each) == tensor.numel() and bool((each == tensor.flatten()).all()) for each in targets)
+
     def run(self, changes: Changes, policy: Policy, observer: Pass) -> Seen:
+        causal = self.tensors.get(str(self.promises.get(Mistake.FUTURE)))
+        observer.promised_shape = () if causal is None else tuple(causal.shape[:2])
         parts = [Part(self._rerun.with_tensors(self._part, changes))]
         replayed = self.replayer.run(self._moment, policy, observer, split=False, parts=parts)
         if isinstance(replayed.error, MemoryError):

@@ -1,6 +1,7 @@
 """The probes that ask whether a model sees what it must not, and whether its loss scores what was meant."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -92,9 +93,14 @@ class LeakProbe(Probe):
             )
         if leak.crossing and leak.crossing.by_choice:
             message, is_a_fault = message + _BY_CHOICE, False
+        found = self.finding(site, message, cure, is_a_fault)
         # A sweep shows each finding once, and from its fp32 trial.
-        is_shown = self.subject.is_live or self.subject.spec.precision == "fp32"
-        return replace(self.finding(site, message, cure, is_a_fault), reach=draw() if is_shown else None)
+        if self.subject.is_live or self.subject.spec.precision == "fp32":
+            with suppress(
+                IndexError, RuntimeError, TypeError
+            ):  # a changed batch may fail; the finding stands
+                return replace(found, reach=draw())
+        return found
 
 
 def share(size: float) -> str:
