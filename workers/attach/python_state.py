@@ -6,10 +6,8 @@ It goes by what the model's code names, so it leaves alone what the script's oth
 import copy
 import io
 import itertools
-import os
 import random
 import sys
-import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,13 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..runtime.libraries import is_a_librarys
 from ..runtime.module_state import GENERATORS, generator_state, set_generator_state
 
-_INSTALLED = (
-    *(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)),  # noqa: PTH120
-    "<frozen",
-)
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_FOLLOWED, _LARGEST_ARRAY = 50_000, 1_000_000, 256, 2**20
 _OF_THE_REPLAY = ("_parameters", "_buffers", "_modules")
@@ -119,7 +113,7 @@ class _Walk:
 
     def _keep_function(self, function: FunctionType) -> None:
         self.add(getattr(function, "__wrapped__", None))
-        if function.__code__.co_filename.startswith(_INSTALLED):
+        if is_a_librarys(function.__code__.co_filename):
             return
         names = set(_names_in(function.__code__))
         for name in names:
@@ -184,7 +178,7 @@ def _is_hers(kind: type) -> bool:
 
 def _is_her_module(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
-    return isinstance(file, str) and not file.startswith(_INSTALLED) and "-packages" not in file
+    return isinstance(file, str) and not is_a_librarys(file)
 
 
 def _put_back(table: dict[str, Any], name: str, value: Any) -> None:

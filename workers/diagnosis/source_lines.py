@@ -8,6 +8,8 @@ from types import FrameType
 
 import torch
 
+from ..runtime.libraries import is_a_librarys
+
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", contextlib.__file__)
 _LAUNCHERS = re.compile("/triton/(runtime|backends)/|/deepspeed/(runtime|utils)/")
 
@@ -24,7 +26,7 @@ def _is_the_models(file: str) -> bool:
 def calling_line(frame: FrameType | None, passing_on: str) -> str:
     """The same as `model_line`, but past a library's functions whose names say that they pass the call on."""
     while frame is not None and frame.f_back is not None:
-        is_installed = "-packages/" in frame.f_code.co_filename
+        is_installed = is_a_librarys(frame.f_code.co_filename)
         if is_model_code(frame) and not (is_installed and re.search(passing_on, frame.f_code.co_name)):
             break
         frame = frame.f_back

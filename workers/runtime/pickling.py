@@ -1,7 +1,6 @@
 """Pickles a user's objects for another process, with the code that it could not import."""
 
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import PathFinder
@@ -13,8 +12,9 @@ from typing import Any
 import cloudpickle
 import torch
 
+from .libraries import is_a_librarys
+
 _OWN_PACKAGE = __name__.partition(".")[0]
-_INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 
 
 class Pickler(cloudpickle.CloudPickler):
@@ -40,7 +40,7 @@ def is_the_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if not isinstance(file, str) or module == "__main__" or module.partition(".")[0] == _OWN_PACKAGE:
         return False
-    return file.endswith(".py") and not file.startswith(_INSTALLED) and "-packages" not in file
+    return file.endswith(".py") and not is_a_librarys(file)
 
 
 def can_be_found(module: str, paths: list[str] | None = None) -> bool:
