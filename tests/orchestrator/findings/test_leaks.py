@@ -111,6 +111,34 @@ def by_document(layer, x, positions):
     return attend(layer, x, triangle(x) & (documents[:, :, None] == documents[:, None, :]))
 
 
+def by_number(layer, x, documents):
+    return attend(layer, x, triangle(x) & (documents[:, :, None] == documents[:, None, :]))
+
+
+def by_blocks(layer, x, allowed):
+    return attend(layer, x, allowed)
+
+
+def circular(layer, x, *_):
+    spectrum = torch.fft.rfft(x, dim=1) * torch.fft.rfft(layer.qkv.weight[:LENGTH], dim=0)
+    return torch.fft.irfft(spectrum, LENGTH, dim=1)  # circular
+
+
+def unpacked(layer, x, mask):
+    steps = nn.utils.rnn.pack_padded_sequence(x, mask.sum(1), batch_first=True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(layer.gru(steps)[0], batch_first=True)[0]
+
+
+def unpacked_mean(layer, x, mask):
+    return unpacked(layer, x, mask).mean(1, keepdim=True)  # unpacked_mean
+
+
+def anothers_mask(layer, x, mask):
+    heads = layer.qkv(x)[..., :WIDTH].unflatten(-1, (2, -1)).transpose(1, 2).flatten(0, 1)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, mask.repeat(2, 1)[:, None])  # anothers_mask
+    return mixed.unflatten(0, (-1, 2)).transpose(1, 2).flatten(2)
+
+
 def text():
     return torch.randint(1, WORDS, (ROWS, LENGTH + 2))
 
@@ -208,6 +236,16 @@ def numbered(model):
     return scored(model(ids[:, :-2], documents), ids[:, 1:-1])
 
 
+def in_two(model):
+    ids, documents = text(), (torch.arange(LENGTH) >= torch.randint(3, 9, (ROWS, 1))).long()
+    return scored(model(ids[:, :-2], documents), ids[:, 1:-1])
+
+
+def in_blocks(model, sizes=(3, 6, 4)):
+    ids, blocks = text(), torch.block_diag(*(torch.ones(size, size) for size in sizes))
+    return scored(model(ids[:, :-2], blocks.tril().bool().repeat(ROWS, 1, 1)), ids[:, 1:-1])
+
+
 def line_of(mark):
     lines = Path(inspect.getfile(line_of)).read_text().splitlines()
     return f"test_leaks.py:{next(n for n, line in enumerate(lines, 1) if line.endswith(f'# {mark}'))}"
@@ -231,8 +269,13 @@ LEAKS = {
     "scored_pads": ((masked,), lambda m: tagged(m, ignores=False), "padding", "", "scored"),
     "documents": ((by_document, causal), packed, "packing", "layers.1", "attend"),
     "numbered": ((causal_conv,), numbered, "packing", "layers.0.conv", "causal_conv"),
+    "in_two": ((by_number, causal_conv), in_two, "packing", "layers.1.conv", "causal_conv"),
+    "in_blocks": ((by_blocks, causal_conv), in_blocks, "packing", "layers.1.conv", "causal_conv"),
+    "circular": ((causal, circular), next_token, "future", "layers.1", "circular"),
+    "unpacked": ((unpacked, unpacked_mean), tagged, "padding", "layers.1", "unpacked_mean"),
     "recurrent": ((causal, along_rows), next_token, "rows", "layers.1.gru", "along_rows"),
     "view": ((both_ways, scrambled), classified, "rows", "layers.1", "scrambled"),
+    "anothers_mask": ((masked, anothers_mask), tagged, "rows", "layers.1", "anothers_mask"),
     "twice": ((causal,), lambda m: next_token(m, ahead=2), "objective", "", "scored"),
 }
 
@@ -246,6 +289,64 @@ def test_a_leak_is_named_by_its_module_and_line(case, audit):
 
 def test_a_mean_over_the_padding_is_found(audit):
     assert trained(audit, Model(masked), lambda model: pooled(model, by_mask=False)).faults == ["padding"]
+
+
+@pytest.mark.parametrize(("padding", "faults"), [((1, 1), ["future"]), ((2, 0), [])])
+def test_a_forecast_with_its_channels_first_must_not_see_ahead(padding, faults, audit):
+    def loss(model):
+        series = torch.randn(ROWS, 3, LENGTH).cumsum(-1)
+        return F.mse_loss(model(series[..., :-1]), series[..., 1:])
+
+    trial = trained(audit, nn.Sequential(nn.ZeroPad1d(padding), nn.Conv1d(3, 3, 3)), loss)
+    assert (trial.faults, trial.states["future"]) == (faults, "failed" if faults else "passed")
+
+
+class Recurrent(nn.Module):
+    def __init__(self, inputs, outputs, both_ways):
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, inputs)
+        self.gru = nn.GRU(inputs, WIDTH, batch_first=True, bidirectional=both_ways)
+        self.head = nn.Linear(WIDTH * (1 + both_ways), outputs)
+
+    def forward(self, x, label=None):
+        x = self.gru(x if x.is_floating_point() else self.embed(x))[0]
+        return self.head(x) if label is None else self.head(x[:, -1]) + self.embed(label)[:, :1]
+
+
+def series():
+    return torch.randn(ROWS, LENGTH, 4)
+
+
+FORMS = {
+    "one_hot": (WORDS, WORDS, text, lambda m, x: scored(m(F.one_hot(x[:, :-1], WORDS).float()), x[:, 1:])),
+    "no_batch": (WIDTH, WORDS, text, lambda m, x: F.cross_entropy(m(x[0, :-1]), x[0, 1:])),
+    "one_column": (4, 1, series, lambda m, x: F.mse_loss(m(x[:, :-1])[..., 0], x[:, 1:, 2])),
+    "by_hand": (4, 4, series, lambda m, x: (m(x[:, :-1]) - x[:, 1:]).abs().mean()),
+}
+
+
+@pytest.mark.parametrize("both_ways", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_targets_are_found_in_inputs_of_other_forms(form, both_ways, audit):
+    inputs, outputs, data, loss = FORMS[form]
+    trial = trained(audit, Recurrent(inputs, outputs, both_ways), lambda model: loss(model, data()))
+    assert [(each.kind, each.module) for each in trial.findings] == [("future", "gru")] * both_ways
+    assert trial.states["future"] == ("failed" if both_ways else "passed")
+
+
+def test_labels_that_could_be_lengths_are_not_taken_for_them(audit):
+    def loss(model):
+        return F.mse_loss(model(series(), torch.tensor([LENGTH, 4, 9, 7, 11, 5])), torch.randn(ROWS, 1))
+
+    assert not trained(audit, Recurrent(4, 1, False), loss).findings
+
+
+def test_changed_inputs_stay_within_their_range(audit):
+    def loss(model):
+        shades = torch.rand(ROWS, WIDTH)
+        return F.binary_cross_entropy(model(shades).sigmoid(), shades)
+
+    assert trained(audit, nn.Linear(WIDTH, WIDTH), loss).states["rows"] == "passed"
 
 
 def test_a_loss_that_hides_its_targets_skips_the_check_and_says_so(audit):
@@ -262,6 +363,9 @@ HEALTHY = {
     "translated": ((masked,), translated, "padding"),
     "pooled": ((masked,), pooled, "padding"),
     "documents": ((by_document, by_document), packed, "packing"),
+    "in_blocks": ((by_blocks,), in_blocks, "packing"),
+    "local_blocks": ((by_blocks, causal_conv), lambda model: in_blocks(model, (5, 5, 3)), "future"),
+    "unpacked": ((unpacked,), tagged, "padding"),
 }
 
 
@@ -295,6 +399,11 @@ def column(model):
     return model(x), x.sum(1)
 
 
+def sampled(model):
+    chances = column(model)[0].view(4, 2).softmax(-1)
+    return -torch.distributions.Categorical(logits=chances).log_prob(torch.arange(4) % 2).mean()
+
+
 def spread(outputs, targets):
     return (outputs - targets).square().mean()
 
@@ -304,6 +413,7 @@ OBJECTIVES = {
     "by_hand": (lambda m: spread(*column(m)), True),
     "sigmoid": (lambda m: F.binary_cross_entropy_with_logits(column(m)[0].sigmoid(), torch.ones(8, 1)), True),
     "not_logarithms": (lambda m: F.nll_loss(column(m)[0].view(4, 2).softmax(1), torch.arange(4) % 2), True),
+    "sampled": (sampled, True),
     "squeezed": (lambda m: spread(column(m)[0].squeeze(1), torch.randn(8)), False),
     "nearest": (lambda m: (column(m)[0] - torch.randn(1, 8)).abs().amin(1).mean(), False),
     "logarithms": (

@@ -4,6 +4,7 @@ import copy
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -87,6 +88,26 @@ def test_micro_batches_must_add_up_to_the_whole_batch(case, audit):
     trial = audit(model, lambda: train(model, SGD(model.parameters(), 0.01), 5, lambda: passes(model)))
     assert [(each.kind, each.severity) for each in trial.findings] == [("accumulation", "fault")] * bool(said)
     assert not said or (said in trial.findings[0].message and "test_updates.py" in trial.findings[0].source)
+
+
+def test_passes_at_other_weights_are_no_micro_batches(audit):
+    model = net()
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=4)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model, 200)).backward()
+        return loss
+
+    assert not audit(model, lambda: [optimizer.step(closure) for _ in range(6)]).findings
+
+
+def test_hooks_may_divide_the_gradients(audit):
+    model = net()
+    for weight in model.parameters():
+        weight.register_hook(lambda gradient: gradient / 4)
+    trial = audit(model, lambda: train(model, SGD(model.parameters(), 0.01), 5, lambda: each(loss_of)(model)))
+    assert not trial.faults and "hooks" in trial.findings[0].message
 
 
 def test_the_factor_is_measured_through_a_loss_scale_and_compiled_code(audit):
@@ -193,6 +214,7 @@ def in_order(*names, limit=1.0):
             "backward": lambda: loss_of(model).backward(),
             "clip": lambda: clip_grad_norm_(model.parameters(), limit),
             "clip_nothing": lambda: clip_grad_norm_(used_up, limit),
+            "clip_another": lambda: clip_grad_norm_(net().parameters(), limit),
             "step": optimizer.step,
         }
         for name in names:
@@ -215,6 +237,7 @@ CLIPPINGS = {
     "too_early": (in_order("clip", "backward", "step"), True),
     "too_late": (in_order("backward", "step", "clip"), True),
     "nothing": (in_order("backward", "clip_nothing", "step"), True),
+    "another": (in_order("backward", "clip_another", "step"), True),
     "unscaled": (scaled(lambda m, o, s: (s.unscale_(o), clip_grad_value_(m.parameters(), 1.0))), False),
     "scaled_limit": (scaled(lambda m, o, s: clip_grad_norm_(m.parameters(), 0.1 * s.get_scale())), False),
     "only_read": (in_order("backward", "step", "clip", limit=float("inf")), False),
@@ -314,6 +337,8 @@ class Checkpointed(nn.Module):
                 x = checkpoint(lambda x: layer(x), x, use_reentrant=False)  # noqa: B023
             elif self.case == "python_random":
                 x = checkpoint(lambda x, f=layer: f(x * random.random()), x, use_reentrant=False)
+            elif self.case == "drawn_last":
+                x = checkpoint(lambda x, f=layer: (f(x) * np.random.rand()).sin(), x, use_reentrant=False)
             elif self.case == "no_module":
                 x = checkpoint(F.dropout, layer(x), use_reentrant=True, preserve_rng_state=False)
             elif self.case == "statistics":
@@ -324,7 +349,7 @@ class Checkpointed(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "case", ["late_binding", "python_random", "no_module", "statistics", "reentrant", "plain"]
+    "case", ["late_binding", "python_random", "drawn_last", "no_module", "statistics", "reentrant", "plain"]
 )
 def test_checkpointing_must_compute_the_same_again(case, audit):
     model = Checkpointed(case)

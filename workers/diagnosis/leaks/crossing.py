@@ -77,7 +77,8 @@ class Traced(Pass):
         self._count[site] += 1
         learnt = [self._calls[parent] for parent in parents if self._calls[parent].from_weights]
         has_weights = any(isinstance(each, nn.Parameter) for each in given)
-        is_chosen = bool(learnt) and (not made[0].is_floating_point() or all(c.is_chosen for c in learnt))
+        is_discrete = not (made[0].is_floating_point() or made[0].is_complex())
+        is_chosen = bool(learnt) and (is_discrete or all(c.is_chosen for c in learnt))
         call = _Call(site, parents, has_weights or bool(learnt), is_chosen and not has_weights)
         self._compare(call, (site, self._count[site]), made[0].detach())
         written = [each._base for each in made[:1] if each._base is not None and given and each is given[0]]

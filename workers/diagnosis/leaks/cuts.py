@@ -39,6 +39,8 @@ class Cuts:
             where = ((places >= first) & (places <= (len(places) if last is None else last))).expand(
                 layout.rows, -1
             )
+            if shift.column is not None:
+                where = where[..., None] & (torch.arange(tensor.shape[2]) == shift.column)
             other = layout.by_rows(altered(tensor, where, self.study.first.pad_ids))
             changes[shift.name] = other.reshape(given.shape).contiguous()
         return changes

@@ -57,9 +57,7 @@ def altered(tensor: Tensor, where: Tensor, keeping: set[int] | None = None) -> T
     """Other values in those places, of the same sort. Without `keeping`, special ids are changed too."""
     where = where.reshape(*where.shape, *[1] * (tensor.dim() - where.dim())).expand(tensor.shape)
     if tensor.is_floating_point():
-        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        spread = float(tensor[tensor.isfinite()].float().std().nan_to_num()) or 1.0
-        return torch.where(where, tensor + (noise * spread).to(tensor), tensor)
+        return torch.where(where, _with_noise(tensor), tensor)
     ids, counts = tensor[tensor >= 0].unique(return_counts=True)
     is_ordinary = ~torch.isin(ids, ids.new_tensor([each for each in keeping or () if each >= 0]))
     if len(ids) >= _ENOUGH_IDS:  # one that fills much of the batch is padding, or holds an image's place
@@ -69,3 +67,14 @@ def altered(tensor: Tensor, where: Tensor, keeping: set[int] | None = None) -> T
         return tensor
     other = ids[(torch.searchsorted(ids, tensor.contiguous()) + len(ids) // 2) % len(ids)]
     return torch.where(where if keeping is None else where & torch.isin(tensor, ids), other, tensor)
+
+
+def _with_noise(tensor: Tensor) -> Tensor:
+    """Within its own range, as a step may take only probabilities, or only what has a logarithm."""
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    finite = tensor[tensor.isfinite()].float()
+    if not (spread := float(finite.std().nan_to_num())):
+        return tensor + noise.to(tensor)
+    low, high, noise = float(finite.min()), float(finite.max()), (noise * spread).to(tensor)
+    fits = (tensor + noise >= low) & (tensor + noise <= high)
+    return (tensor + noise.where(fits, -noise)).clamp(low, high)

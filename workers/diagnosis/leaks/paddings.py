@@ -56,7 +56,8 @@ def _ways(
             is_uniform = len(pads) > 1 and bool((pads == pads[0]).all())
             has_a_full_row = int(lengths.max()) == layout.length and not on_the_left and not layout.time_first
             is_sure = source == promised or (promised is None and is_uniform)
-            if is_sure or (promised is None and has_a_full_row and layout.length >= _SHORTEST):
+            may_be = study.first.reads_lengths or study.tensors[source].numel() > layout.rows
+            if is_sure or (promised is None and may_be and has_a_full_row and layout.length >= _SHORTEST):
                 yield Padding(name, axis, layout, lengths, on_the_left, source, is_given=is_sure)
         if promised is None and (found := _by_its_values(study, name, axis, layout, ordered)):
             yield replace(found, on_the_left=on_the_left)

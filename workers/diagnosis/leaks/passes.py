@@ -26,6 +26,7 @@ BY_VALUE = (
     "kl_div",
 )
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm")
+_BY_LENGTH = ("lt", "le", "gt", "ge", "pack_padded_sequence", "ctc_loss")
 _MOST_COLUMNS, _MOST_OUTPUTS, _MOST_SCORED = 512, 16, 16
 
 
@@ -46,6 +47,8 @@ class Seen:
     scored: list[Scored] = field(default_factory=list)
     embedded: list[Tensor] = field(default_factory=list)  # the ids that were looked up
     pad_ids: set[int] = field(default_factory=set)  # that the model or its loss singles out
+    matches_numbers: bool = False  # it sets a tensor of integers against itself, as to find bounds
+    reads_lengths: bool = False  # it makes a mask from integers, packs by them, or gives them to CTC
     shapes: list[torch.Size] = field(default_factory=list)  # of its products, which a router changes
     loss: float | None = None
     error: Exception | None = None
@@ -60,6 +63,7 @@ class Pass(Observer):
         self.seen, self._evaluating = Seen(), evaluating
         self._modules: list[str] = []
         self._predictions: list[Tensor] = []
+        self._length_before_packing = 0
 
     @property
     def site(self) -> Site:
@@ -100,6 +104,8 @@ class Pass(Observer):
 
     def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
+        if name.strip("_") in _BY_LENGTH and len(args) > 1 and isinstance(args[1], Tensor):
+            self.seen.reads_lengths |= not args[1].is_floating_point()
         if func is nn.functional.batch_norm:
             args, kwargs = _without_statistics(*args, **kwargs)
         elif name in _PRODUCTS and args:
@@ -109,8 +115,20 @@ class Pass(Observer):
             self.seen.pad_ids |= {kwargs.get("padding_idx")} - {None}
         elif name.strip("_") in ("eq", "ne", "gt") and type(args[-1]) is int and args[0].dim() == 2:
             self.seen.pad_ids |= set() if args[0].is_floating_point() else {args[-1]}
+        elif name.strip("_") in ("eq", "ne") and _are_views_of_one(*args[:2]):
+            self.seen.matches_numbers |= not args[0].is_floating_point()
+        elif name == "_pack_padded_sequence":
+            self._length_before_packing = args[0].shape[1 if args[2] else 0]
+        elif name == "_pad_packed_sequence" and self._evaluating and args[4] == len(args[1]):
+            # A row that is run alone would lose the padding that longer rows give it.
+            args = (*args[:4], max(args[4], self._length_before_packing))
         elif name in (*BY_CLASS, *BY_VALUE, "gather") and len(self.seen.scored) < _MOST_SCORED:
             self._note_scored(name, args, kwargs)
+        elif name.strip("_") == "sub" and not self._modules and len(self.seen.scored) < _MOST_SCORED:
+            pair = sorted(floats_in(args), key=lambda each: not each.requires_grad)  # an error by hand
+            is_alike = len(pair) == 2 and pair[0].shape == pair[1].shape and pair[0].dim() > 1
+            if is_alike and not pair[1].requires_grad:
+                self._note_scored("sub", pair, {})
         return self.call(name, func, args, kwargs)
 
     def _note_scored(self, name: str, args: Any, kwargs: Any) -> None:
@@ -143,6 +161,10 @@ class FirstPass(Pass):
                 flows = gradient is not None and _classes_last(scored.site.op, gradient).ne(0).any(-1).cpu()
                 scored.counted = torch.zeros(scored.predictions.shape[:-1], dtype=torch.bool) | flows
         return super().wants_backward(loss)
+
+
+def _are_views_of_one(tensor: Tensor, other: Any = None) -> bool:
+    return tensor._base is not None and tensor._base is getattr(other, "_base", None)
 
 
 def _classes_last(op: str, predictions: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .passes import Scored, Seen
 from .study import Study
 
 _SHIFTS = (1, 0, 2, -1, 3, 4)  # the likeliest first
-_FEWEST_PAIRS = 6
+_FEWEST_PAIRS, _MOST_COLUMNS = 6, 64
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,16 @@ class Layout:
     length: int
     time_first: bool = False
     has_streams: bool = False  # several for each row, as of codebooks, which count as rows of their own
+    channels_first: bool = False
 
     def by_rows(self, tensor: Tensor) -> Tensor:
         """Rows first. Unless it has streams, that is its own inverse."""
         if self.has_streams and tensor.dim() == 3 and not tensor.is_floating_point():
             return tensor.flatten(0, 1)
-        return tensor.transpose(0, 1) if self.time_first else tensor
+        return tensor.transpose(0, 1) if self.time_first else self.channels_last(tensor)
+
+    def channels_last(self, tensor: Tensor) -> Tensor:
+        return tensor.mT if self.channels_first and tensor.dim() == 3 else tensor
 
     def fits(self, tensor: Tensor) -> bool:
         return tensor.dim() > 1 and self.by_rows(tensor).shape[0] == self.rows
@@ -37,7 +41,9 @@ class Layout:
         """One item for each position, however they were flattened, as rows."""
         if len(items) % self.rows or len(items) < 2 * self.rows:
             return None
-        return self.by_rows(items.unflatten(0, (-1, self.rows) if self.time_first else (self.rows, -1)))
+        if self.time_first:
+            return items.unflatten(0, (-1, self.rows)).transpose(0, 1)
+        return items.unflatten(0, (self.rows, -1))
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Shift:
     track: Track
     name: str
     by: int
+    column: int | None = None  # if only one of its features is predicted. Others may be known ahead
 
 
 def is_a_mask(tensor: Tensor) -> bool:
@@ -95,13 +102,13 @@ def tracks_of(study: Study, layout: Layout) -> list[Track]:
     """Those that a loss function scores, or else the model's outputs that have the batch's shape."""
 
     def predictions(seen: Seen, index: int, ids: bool) -> Tensor:
-        return layout.folded(_items(seen.scored[index].predictions, ids))  # type: ignore[return-value]
+        return layout.folded(_items(seen.scored[index].predictions, layout, ids))  # type: ignore[return-value]
 
     tracks = []
     for index, scored in enumerate(study.first.scored):
         ids = not scored.targets.is_floating_point()
         if (ids or scored.targets.shape == scored.predictions.shape) and _is_by_position(scored, layout, ids):
-            items = scored.targets.flatten() if ids else _items(scored.targets, ids)
+            items = scored.targets.flatten() if ids else _items(scored.targets, layout, ids)
             targets = layout.folded(items)
             assert targets is not None
             counted = targets >= 0 if ids else torch.ones(targets.shape[:2], dtype=torch.bool)
@@ -144,27 +151,32 @@ def outputs_of(study: Study, layout: Layout) -> list[Track]:
     ][-1:]
 
 
-def _items(values: Tensor, ids: bool) -> Tensor:
-    has_features = ids or values.dim() > 2
+def _items(values: Tensor, layout: Layout, ids: bool) -> Tensor:
+    values, has_features = values if ids else layout.channels_last(values), ids or values.dim() > 2
     return values.reshape(-1, values.shape[-1] if has_features else 1)
 
 
 def _is_by_position(scored: Scored, layout: Layout, ids: bool) -> bool:
-    items = _items(scored.predictions, ids)
+    items = _items(scored.predictions, layout, ids)
     return len(items) <= layout.rows * (layout.length + 1) and layout.folded(items) is not None
 
 
 def shifts_of(study: Study) -> list[Shift]:
+    def under(name: str, layout: Layout) -> list[Shift]:
+        inputs = layout.by_rows(study.tensors[name])
+        tracks = tracks_of(study, layout)
+        found = [Shift(each, name, by) for track in tracks for each, by in _aligned(study, track, inputs)]
+        return found or [shift for track in tracks for shift in _of_one_column(track, name, inputs)]
+
     found = []
     for name, tensor in study.tensors.items():
         if tensor.dim() in (2, 3) and tensor.dtype != torch.bool and not counts_positions(tensor):
             streams = tensor.dim() == 3 and not tensor.is_floating_point()
             merged = [Layout(tensor.shape[:2].numel(), tensor.shape[2], has_streams=True)] if streams else []
-            for layout in (*merged, *layouts_of(tensor)):
-                for track in tracks_of(study, layout):
-                    found += [
-                        Shift(each, name, by) for each, by in _aligned(study, track, layout.by_rows(tensor))
-                    ]
+            own = [shift for layout in (*merged, *layouts_of(tensor)) for shift in under(name, layout)]
+            if not own and tensor.is_floating_point() and tensor.shape[-1] > 2:
+                own = under(name, Layout(len(tensor), tensor.shape[-1], channels_first=True))
+            found += own
     return found
 
 
@@ -183,6 +195,17 @@ def _aligned(study: Study, track: Track, inputs: Tensor) -> Iterator[tuple[Track
             counted = ~torch.isin(targets, torch.tensor(list(study.first.pad_ids))) & (targets >= 0)
             if not each.is_floating_point() and shift_between(inputs, targets, counted) == 1:
                 yield Track(track.layout, track.read, counted, targets), 1
+
+
+def _of_one_column(track: Track, name: str, inputs: Tensor) -> list[Shift]:
+    targets = track.targets
+    if targets is None or not (inputs.is_floating_point() and inputs.dim() == targets.dim() == 3):
+        return []
+    columns = range(min(inputs.shape[2], _MOST_COLUMNS)) if inputs.shape[2] > targets.shape[2] else ()
+    shifts = {
+        column: shift_between(inputs[..., column], targets[..., 0], track.counted) for column in columns
+    }
+    return [Shift(track, name, by, column) for column, by in shifts.items() if by][:1]
 
 
 def shift_between(inputs: Tensor, targets: Tensor, counted: Tensor) -> int | None:

@@ -16,6 +16,7 @@ from ...schema.vocabulary import Mistake
 from ..moment import Moment
 from ..replay import Replayer
 from .crossing import Crossing, Spoils, Traced
+from .forms import as_rows
 from .passes import FirstPass, Pass, Seen
 
 T = TypeVar("T")
@@ -52,9 +53,9 @@ class Study:
             part for part in subject.rerun.parts(moment.batch, len(moment.ranks)) if part.share
         ).batch
         tensors = self._rerun.tensors(self._part).items()
-        self.tensors = {
-            n: t.detach().cpu() for n, t in tensors if t.layout == torch.strided and not t.is_nested
-        }
+        self.tensors, self._back = as_rows(
+            {n: t.detach().cpu() for n, t in tensors if t.layout == torch.strided and not t.is_nested}
+        )
         mode = replayer.policy.mode
         # A scale that values share joins them by design. A quantised trial's twin looks in 16 bits for it.
         self.policy = replayer.fp32 if mode.compute == "float32" or mode.quantised else replayer.policy
@@ -81,6 +82,9 @@ class Study:
     def run(self, changes: Changes, policy: Policy, observer: Pass) -> Seen:
         causal = self.tensors.get(str(self.promises.get(Mistake.FUTURE)))
         observer.promised_shape = () if causal is None else tuple(causal.shape[:2])
+        changes = {
+            name: self._back[name](new) if name in self._back else new for name, new in changes.items()
+        }
         parts = [Part(self._rerun.with_tensors(self._part, changes))]
         replayed = self.replayer.run(self._moment, policy, observer, split=False, parts=parts)
         if isinstance(replayed.error, MemoryError):

@@ -32,6 +32,7 @@ class _MicroBatch:
     done: Backward  # without its losses, which hold the graph
     loss: LossTerms
     began_afresh: bool  # the gradients of those before it had been cleared
+    versions: list[int]  # of the weights
 
 
 class Accumulation(Audit):
@@ -62,7 +63,8 @@ class Accumulation(Audit):
         with loss.listening():
             yield
         if done.fills_gradients:
-            self._passes.append(_MicroBatch(replace(done, losses=[]), loss, afresh))
+            versions = [weight._version for weight in self.subject.parallel.parameters.values()]
+            self._passes.append(_MicroBatch(replace(done, losses=[]), loss, afresh, versions))
             graded = [w for w in self.subject.parallel.parameters.values() if w.grad is not None]
             chosen = graded[:: len(graded) // _WITNESSES + 1]
             self._left = {weight: size_of(weight.grad) for weight in chosen if weight.grad is not None}
@@ -86,7 +88,7 @@ class Accumulation(Audit):
         alike: dict[Hashable, list[_MicroBatch]] = defaultdict(list)
         for each in passes:
             alike[each.done.route].append(each)
-        groups = [group for group in alike.values() if len(group) > 1]
+        groups = [group for group in alike.values() if len(group) > 1 and not _moves_between(group)]
         if self.subject.ranks.any(any(each.loss.is_opaque for group in groups for each in group)):
             self._replay(passes)
         for group in groups:
@@ -164,6 +166,8 @@ class Accumulation(Audit):
             )
         is_plain = all(_is_whole(max(f, 1 / f)) for f in main[0].factors if f) and _close(self._edited, 1)
         is_certain = parts > 2 if divisions else factor > 1 and is_plain
+        if any(weight._backward_hooks for weight in self.subject.parallel.parameters.values()):
+            effect, is_certain = f"{effect} The hooks on the weights' gradients may make up for it.", False
         return self.finding(
             f"The gradient is {factor:.{1 if factor > 1 else 2}f} times the whole batch's: the mean losses "
             f"of {parts} micro-batches are {how}. {effect}",
@@ -183,6 +187,12 @@ class _Listener(Observer):
 
     def backward(self) -> AbstractContextManager[Any]:
         return self.losses[-1].listening()
+
+
+def _moves_between(group: list[_MicroBatch]) -> bool:
+    """Passes at other weights, as in L-BFGS or an inner loop, are no parts of one batch."""
+    moved = [one != other for one, other in zip(group[0].versions, group[-1].versions, strict=False)]
+    return sum(moved) > 0.9 * len(moved)
 
 
 def _means(group: list[_MicroBatch]) -> list[list[Term]]:

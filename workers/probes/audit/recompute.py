@@ -1,16 +1,19 @@
 """Whether a loop's own checkpointing computes something else the second time, or changes a buffer twice."""
 
+import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .... import temporary
 from ...diagnosis.source_lines import model_line
 from ...runtime import randomness
 from ...runtime.conduct import Backward
@@ -25,6 +28,10 @@ from . import Audit, suppress_errors
 
 _LOOKS = 2  # backward passes
 _VALUES, _MOST_CALLS = 256, 64  # kept of each tensor, and of each module
+_DRAWS = {
+    random: "random uniform randint randrange choice choices sample shuffle gauss",
+    np.random: "random rand randn uniform normal randint choice binomial beta permutation shuffle",
+}
 
 
 class Recompute(Audit):
@@ -37,6 +44,7 @@ class Recompute(Audit):
         self._lines: dict[str, str] = {}  # of the checkpoint around each module
         self._again: set[str] = set()
         self._mismatch: tuple[str, float] | None = None
+        self._drew_unsaved = False
         self._found: list[Finding] = []
 
     @contextmanager
@@ -55,11 +63,11 @@ class Recompute(Audit):
                 yield
             return
         looks = self._looks < _LOOKS
-        buffers, random = (self._buffers(), self._random()) if looks else ({}, {})
-        with self._hooked(self._compare):
+        buffers, states = (self._buffers(), self._random()) if looks else ({}, {})
+        with self._hooked(self._compare), self._noting_draws() if looks else nullcontext():
             yield
         if looks:
-            self._found += self._judged(buffers, random, done.line)
+            self._found += self._judged(buffers, states, done.line)
         self._looks, self._again, self._mismatch = self._looks + 1, set(), None
         self._first.clear()
 
@@ -77,6 +85,21 @@ class Recompute(Audit):
                     hooks.enter_context(before)
                     hooks.enter_context(after)
             return hooks.pop_all()
+
+    @contextmanager
+    def _noting_draws(self) -> Iterator[None]:
+        """From Python's and NumPy's generators, whose states also move with threads that load data."""
+
+        def noting(draw: Any, *args: Any, **kwargs: Any) -> Any:
+            self._drew_unsaved |= torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0
+            return draw(*args, **kwargs)
+
+        with ExitStack() as patches:
+            for library, names in _DRAWS.items():
+                for name in names.split():
+                    draw = partial(noting, getattr(library, name))
+                    patches.enter_context(temporary.attribute(library, name, draw))
+            yield
 
     @suppress_errors
     def _keep(self, name: str, is_output: bool, values: Any) -> None:
@@ -104,7 +127,7 @@ class Recompute(Audit):
         }
 
     def _random(self) -> dict[str, Any]:
-        """Of torch's generators. Python's and NumPy's are shared with threads that load data."""
+        """Of torch's generators, and the model's own."""
         device = self.subject.ranks.device
         own = (value for module in self.subject.names for value in vars(module).values())
         private = [repr(generator_state(each)) for each in own if isinstance(each, GENERATORS[1:])]
@@ -114,10 +137,10 @@ class Recompute(Audit):
         }
 
     def _judged(
-        self, buffers: dict[tuple[str, str], Tensor], random: dict[str, Any], line: str
+        self, buffers: dict[tuple[str, str], Tensor], states: dict[str, Any], line: str
     ) -> Iterator[Finding]:
         line = next((self._lines[name] for name in self._again if self._lines.get(name)), line)
-        drew = not same_value(random, self._random())
+        drew = self._drew_unsaved or not same_value(states, self._random())
         if self._mismatch or drew:
             module, error = self._mismatch or (self._dropout_that_ran_again(), 0.0)
             what = f"{module or 'the model'} gives values that differ by {error:.0%}" if error else ""

@@ -38,12 +38,19 @@ class ScaledClip(Audit):
         meant = [
             each
             for each in conduct.clippings
-            if not each.parameters or not own.isdisjoint(map(id, each.parameters))
+            if not own.isdisjoint(map(id, each.parameters)) or self._is_astray(each)
         ]
         working = [each for each in meant if each.gradients and each.after_passes == conduct.passes]
         working += [self._by_hand] if self._by_hand else []
         # A huge limit only serves to read the norm.
         return working, [] if working else [each for each in meant if each.limit < thresholds.NO_LIMIT]
+
+    def _is_astray(self, clipping: Clipping) -> bool:
+        """It is given no weights, or those of a copy that nothing trains."""
+        if clipping.gradients:
+            return False
+        groups = (group for optimizer in self.subject.optimizers for group in optimizer.param_groups)
+        return {id(w) for group in groups for w in group["params"]}.isdisjoint(map(id, clipping.parameters))
 
     def updating(self) -> AbstractContextManager[Any]:
         self._shrunk = 1.0
@@ -83,9 +90,11 @@ class ScaledClip(Audit):
                     clipping.line,
                 )
         if idle and self._idle_before:
-            why = "is given no weights, as by a generator that was used up"
-            if idle[-1].parameters:
-                why = "does not come between the last backward pass and the optimizer's step"
+            why = "does not come between the last backward pass and the optimizer's step"
+            if not idle[-1].parameters:
+                why = "is given no weights, as by a generator that was used up"
+            elif self._is_astray(idle[-1]):
+                why = "is given weights that have no gradient and no optimizer"
             yield self.finding(
                 f"Clipping to {idle[-1].limit:g} {why}. The update is not clipped, so one bad batch can "
                 "throw the run.",

@@ -92,7 +92,8 @@ class _LossLook(Pass):
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         given = [each for each in args[:2] if isinstance(each, Tensor)]
-        if name in (*_TAKE_LOGITS, *_TAKE_LOGARITHMS) and given:
+        normalises = name == "logsumexp" and kwargs == {"dim": -1, "keepdim": True}  # as Categorical does
+        if (normalises or name in (*_TAKE_LOGITS, *_TAKE_LOGARITHMS)) and given:
             self._look_at_logits(name, given[0])
         result = func(*args, **kwargs)
         if name in ("softmax", "sigmoid") and result.grad_fn is not None:
@@ -115,7 +116,7 @@ class _LossLook(Pass):
             )
             site = replace(self.site, op=op) if adds_up else None
         if site is not None:
-            takes = "logits" if op in _TAKE_LOGITS else "log-probabilities"
+            takes = "log-probabilities" if op in _TAKE_LOGARITHMS else "logits"
             message = (
                 f"{op} ({here}) takes {takes}, and is given probabilities, from "
                 f"{float(given.detach().min()):.2g} to {float(given.detach().max()):.2g}. The loss can then "

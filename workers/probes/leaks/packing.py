@@ -8,7 +8,15 @@ from torch import Tensor
 
 from ...diagnosis.leaks.differences import altered, largest, leaves_its_places, moved
 from ...diagnosis.leaks.passes import Seen
-from ...diagnosis.leaks.sequences import Layout, Track, content, counts_positions, shifts_of, tracks_of
+from ...diagnosis.leaks.sequences import (
+    Layout,
+    Track,
+    content,
+    counts_positions,
+    is_a_mask,
+    shifts_of,
+    tracks_of,
+)
 from ...diagnosis.leaks.study import Changes, Experiment, Leak, Study, Unclear
 from ...schema.records import Reach
 from ...schema.vocabulary import Mistake
@@ -84,14 +92,18 @@ class _Packed:
 
 
 def _documents(study: Study) -> Iterator[tuple[str, Tensor]]:
-    """Each position's document, by positions that start again, by their numbers, or by summed lengths."""
+    """Each position's document, by positions that start again, their numbers, summed lengths, or a mask."""
     promised = study.promises.get(Mistake.PACKING)
     shapes = {each.shape[:2] for each in content(study).values()}
     for name, tensor in study.tensors.items():
         starts = None
-        if tensor.is_floating_point() or promised not in (None, name):
+        if promised not in (None, name) or (tensor.is_floating_point() and tensor.dim() < 3):
             continue
-        if tensor.dim() == 2 and tensor.shape in shapes and counts_positions(tensor):
+        if tensor.dim() > 2:
+            fits = (len(tensor), tensor.shape[-2]) in shapes and tensor.shape[-2] == tensor.shape[-1]
+            if fits and is_a_mask(tensor) and (name == promised or _predicts_its_input(study)):
+                starts = _starts_of_blocks(tensor.reshape(len(tensor), -1, *tensor.shape[-2:])[:, 0])
+        elif tensor.dim() == 2 and tensor.shape in shapes and counts_positions(tensor) and tensor.max() > 1:
             starts = (tensor == 0) & (tensor.roll(-1, 1) == 1)
             starts &= starts.cumsum(1) > 1  # before the first there may be padding
         elif tensor.dim() == 2 and (
@@ -104,12 +116,32 @@ def _documents(study: Study) -> Iterator[tuple[str, Tensor]]:
             yield name, starts.cumsum(1)
 
 
+def _predicts_its_input(study: Study) -> bool:
+    return any(shift.by > 0 for shift in study.once(shifts_of))
+
+
+def _starts_of_blocks(mask: Tensor) -> Tensor | None:
+    """Where no position sees across. Blocks of one size are local attention, which other layers may cross."""
+    allowed = mask == mask.diagonal(0, 1, 2).flatten().mode().values
+    allowed |= allowed.mT.clone()
+    places = torch.arange(mask.shape[-1])
+    earliest = places.where(allowed, len(places)).amin(2).flip(1).cummin(1).values.flip(1)
+    is_real = allowed.diagonal(0, 1, 2) & (allowed.sum(2) > 1)
+    starts = (earliest == places) & is_real & (is_real.cumsum(1) > 1)
+    found = starts.nonzero()[:, 1]
+    is_regular = len(found) == 0 or bool(
+        (starts == ((places % found.min() == 0) & (places > 0)))[is_real].all()
+    )
+    return None if is_regular else starts
+
+
 def _numbers_documents(study: Study, tensor: Tensor) -> bool:
-    """In a model that predicts its next input. Two numbers, or ones that are embedded, mark sentences."""
-    if tensor.dtype == torch.bool or not any(shift.by > 0 for shift in study.once(shifts_of)):
+    """Ones that are embedded mark sentences, and so do two that the model does not match with each other."""
+    if tensor.dtype == torch.bool or not _predicts_its_input(study):
         return False
     steps, is_padding = tensor.diff(), tensor[:, 1:] <= 0
     rises = (steps == 1).sum(1)
     is_embedded = any(ids.shape == tensor.shape and (ids == tensor).all() for ids in study.first.embedded)
     is_in_order = ((steps == 0) | (steps == 1) | is_padding).all() and (steps < 0).sum(1).max() <= 1
-    return bool(is_in_order and 2 <= rises.max() <= tensor.shape[1] // 3 and not is_embedded)
+    fewest = 1 if study.first.matches_numbers else 2
+    return bool(is_in_order and fewest <= rises.max() <= tensor.shape[1] // 3 and not is_embedded)

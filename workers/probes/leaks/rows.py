@@ -1,5 +1,7 @@
 """Whether one row's output depends on the other rows of its batch."""
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,7 +37,7 @@ class Rows(LeakProbe):
             raise Unclear(
                 "The model gives only its loss, and computes that with no loss function of torch's."
             )
-        if (leak := study.leak_in([rows.experiment()])) is None:
+        if (leak := study.leak_in([rows.experiment()]) or _by_its_mask(study)) is None:
             return []
         message = (
             f"Changing one row changes the outputs of other rows by up to {share(leak.size)}. A prediction "
@@ -69,9 +71,9 @@ class Rows(LeakProbe):
 
 
 class _Rows:
-    def __init__(self, study: Study, axis: int, count: int) -> None:
+    def __init__(self, study: Study, axis: int, count: int, changed: int | None = None) -> None:
         self._study, self._axis, self.count = study, axis, count
-        self._changed = torch.arange(count) == (count - 1) // 2
+        self._changed = torch.arange(count) == ((count - 1) // 2 if changed is None else changed)
 
     def _changes(self, rows: Tensor) -> Changes:
         study, axis = self._study, self._axis
@@ -117,6 +119,20 @@ class _Rows:
         changed = (study.see(self._changes(torch.arange(self.count) == row), leak.policy) for row in places)
         effects = (self._by_row(then, _results(now)[-1])[: len(places)] for now in changed)
         return reach_of("row", places, effects, lambda output, given: output != given)
+
+
+def _by_its_mask(study: Study) -> Leak | None:
+    """A row may be given another's mask, as where masks are repeated for the heads in the wrong order."""
+    for padding in [each for each in study.once(paddings_of) if each.is_given][:1]:
+        layout, mask = padding.layout, study.tensors[padding.told_by]
+        shortest, longest = int(padding.lengths.argmin()), int(padding.lengths.argmax())
+        if len(mask) == layout.rows and layout.rows != layout.length:
+            changes = {padding.told_by: mask.index_copy(0, torch.tensor([shortest]), mask[longest, None])}
+            experiment = _Rows(study, int(layout.time_first), layout.rows, shortest).experiment()
+            with suppress(Unclear):  # as where lengths must be sorted
+                # In evaluation mode, as other lengths may draw other random numbers.
+                return study.leak_in([replace(experiment, changes=changes, start={})])
+    return None
 
 
 def _results(seen: Seen) -> list[Tensor]:
