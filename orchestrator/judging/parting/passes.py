@@ -115,7 +115,22 @@ class Passes:
                 return Difference(Aspect.BACKWARD, f"{message}.")
             return Difference(Aspect.SETTINGS, f"{message} at the update, as after other clipping.")
         ran = {place.rpartition(OUTPUT)[0]: index for index, place in enumerate(self.forward)}
-        last = max(reversed(beyond), key=lambda name: ran.get(module_of(name), -1))
+        beyond = sorted(beyond, key=lambda name: ran.get(module_of(name), -1))
+        clipped = self._only_clipped_otherwise(beyond) if norm_differs else set()
+        last = ([name for name in beyond if name not in clipped] or beyond)[-1]
         how = "is there in only one run" if math.isinf(found[last]) else f"differs {by(found[last])}"
         message = f"The gradient of {last} {how}, and none that is nearer to the loss."
         return Difference(Aspect.BACKWARD, message, module_of(last))
+
+    def _only_clipped_otherwise(self, names: list[str]) -> set[str]:
+        """A change in some gradients changes the norm, and by that, clipping scales all the others."""
+        was, now = self._gradients
+        ratios = {
+            name: now[name][0] / was[name][0] for name in names if name in self.backward and was[name][0]
+        }
+        if (factor := ratios.get(names[-1])) is None or not self.other.grad_norm:
+            return set()
+        alike = {name for name, ratio in ratios.items() if apart(ratio, factor) < _NORM_ROUNDING / 10}
+        by_norms = self.one.grad_norm / self.other.grad_norm
+        if_one_is_clipped = len(alike) > 1 and min(1, by_norms) < factor < max(1, by_norms)
+        return alike if if_one_is_clipped or apart(factor, by_norms) < _NORM_ROUNDING else set()

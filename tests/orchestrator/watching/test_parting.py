@@ -159,6 +159,12 @@ def test_one_planted_change_is_named_and_rounding_is_not(plain, tmp_path, name):
         assert (pair["rounding_from"] is None) == (name in ("nothing", "an unused stream"))
 
 
+def test_clipping_does_not_move_the_blame_for_a_gradient(tmp_path):
+    train(tmp_path / "old", clip=0.01)
+    train(tmp_path / "new", clip=0.01, between=lambda x: Steeper.apply(x).tanh())
+    assert place_of(pair_of(tmp_path / "old", tmp_path / "new")) == (0, "backward", "1.norm")
+
+
 def test_a_change_shows_through_the_rounding_of_bf16_and_another_mask_as_the_random_state(tmp_path):
     common = {"autocast": torch.bfloat16, "dropout": 0.1, "stop": 3}
     train(tmp_path / "old", **common)
