@@ -1,6 +1,6 @@
 """What emulation and probes add to training on a CPU, as ratios of process CPU time on one thread.
 
-    python benchmarks/steps.py [--only emulation probes trial] [--recipes clip xlnet] [--sizes tiny]
+    python benchmarks/steps.py [--only emulation probes trial leaks] [--recipes clip xlnet] [--sizes tiny]
 
 The two sides of a ratio take turns, step by step, on the same batches and random masks. A bare step is
 forward, backward, gradient norm and update, with no probe. Exits 1 if a target is missed.
@@ -23,7 +23,7 @@ from orchestrator.workers.jobs.dispatch import run_job
 from orchestrator.workers.jobs.train import TrialLoop
 from orchestrator.workers.runtime import randomness
 from orchestrator.workers.runtime.ranks import Ranks
-from orchestrator.workers.schema.messages import Event, Job
+from orchestrator.workers.schema.messages import Event, Job, TrainRequest
 from orchestrator.workers.schema.records import Measurements
 from orchestrator.workers.schema.spec import Spec, Train
 from orchestrator.workers.training import assembly
@@ -143,8 +143,22 @@ def trial(recipe: str) -> Iterator[Ratio]:
         yield Ratio(f"tiny {mode} x{steps}", whole / (bare.set_up_seconds + sum(bare.seconds)))
 
 
+def leaks(recipe: str) -> Iterator[Ratio]:
+    """Seconds of the looks for leaks, and of the trials without them, over conf/amp.yaml's four modes."""
+
+    def seconds(steps: int, seeks_leaks: bool) -> float:
+        start = time.process_time()
+        for mode in ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true"):
+            run_job(Job(spec_for(recipe, mode, "tiny", steps), TrainRequest(seeks_leaks=seeks_leaks)))
+        return time.process_time() - start
+
+    seconds(1, True)  # to warm up
+    yield Ratio("looks", seconds(1, True) - seconds(1, False))
+    yield Ratio("trials", seconds(60, False))
+
+
 def main() -> int:
-    measures = {measure.__name__: measure for measure in (emulation, probes, trial)}
+    measures = {measure.__name__: measure for measure in (emulation, probes, trial, leaks)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--recipes", nargs="+", choices=BUILT_IN)
