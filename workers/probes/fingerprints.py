@@ -78,7 +78,7 @@ class _Unread:
 
 
 class Fingerprints(Probe):
-    """Each step gets a Mark, at the cost of a few small ops and no wait. A few get a Sketch too."""
+    """A step's Mark costs a few small ops and no wait. A few get a Sketch too."""
 
     at = At.PASSES
 
@@ -99,7 +99,7 @@ class Fingerprints(Probe):
         self._scheduler: weakref.ref[LRScheduler] | None = None
 
     def applies(self) -> bool:
-        return Pace.EVERY_STEP in self.watch.schedule.rhythms
+        return Pace.MARKS in self.watch.schedule.rhythms
 
     @property
     def _marks(self) -> Marks:
@@ -117,6 +117,8 @@ class Fingerprints(Probe):
         return self._is_sketched() and (self.watch.step != 1 or self._first_sketched == _MORE_SKETCHED)
 
     def is_due(self) -> bool:
+        if not (self._is_sketched() or self.watch.is_due(Pace.MARKS)):
+            return False
         self.pace = Pace.LONG_RUN if self._is_sketched() else Pace.EVERY_STEP  # for the ranks to speak
         if not self._is_late and self.watch.step != self._step:
             self._note_the_start(self._buffers(), self._random_now())
@@ -181,7 +183,7 @@ class Fingerprints(Probe):
             "loss": watch.loss,
             "grad_norm": watch.grad_norm,
         }
-        if watch.step % _READ_EVERY == 1:
+        if watch.step % _READ_EVERY == 1 or len(self._unread) >= _READ_EVERY:
             self._read()
         self._unread.append(unread)
         if self._is_sketched():

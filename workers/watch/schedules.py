@@ -11,6 +11,7 @@ class Pace(Enum):
     """A row of a schedule. Each probe follows one."""
 
     EVERY_STEP = auto()
+    MARKS = auto()
     RANGES = auto()
     RANGES_BY_REPLAY = auto()  # of a compiled model, into which hooks would be compiled
     UPDATES = auto()  # counts applied updates, and not steps
@@ -61,6 +62,7 @@ class Schedule:
 TRIAL = Schedule(
     {
         Pace.EVERY_STEP: Rhythm(every=1),
+        Pace.MARKS: Rhythm(every=10, at=range(256)),
         Pace.RANGES: Rhythm(every=4, slows_from=256),
         Pace.RANGES_BY_REPLAY: Rhythm(every=16, last=False),
         Pace.UPDATES: Rhythm(every=UPDATES_EVERY),
@@ -75,6 +77,7 @@ NOISE_RUN = Schedule({})
 WATCHED = Schedule(
     {
         **TRIAL.rhythms,
+        Pace.MARKS: Rhythm(every=1),  # a checkpoint may come at any step
         Pace.RANGES: Rhythm(every=32, offset=1),
         Pace.RANGES_BY_REPLAY: Rhythm(every=256, offset=1, last=False),
         Pace.UPDATES: Rhythm(every=128, offset=2),
@@ -88,7 +91,7 @@ WATCHED = Schedule(
     most_steps_kept=2048,
 )
 # A script that is being recorded. Its precision is left to the trials.
-AUDITED = Schedule({Pace.EVERY_STEP: Rhythm(every=1), Pace.CONDUCT: Rhythm(every=1)}, meters=False)
+AUDITED = Schedule(dict.fromkeys((Pace.EVERY_STEP, Pace.MARKS, Pace.CONDUCT), Rhythm(every=1)), meters=False)
 # A tiny model's run may be over in seconds, so its first steps get a closer look.
 TINY_MODEL = 1_000_000  # weights
 WATCHED_TINY = replace(
