@@ -59,6 +59,9 @@ class PositionsInAProduct:
     def loss(self, model, tokens):
         return F.cross_entropy(model(tokens)[:, 1:].mT.float(), tokens[:, :-1])
 
+    def promises(self):
+        return {"future": False}  # its task is to copy the token before
+
 
 class PositionsCast(PositionsInAProduct):
     def angles(self, positions, rates):
@@ -179,6 +182,9 @@ class IdleExpert(Recipe):
 
 
 class KeyBiasAndSpareRows(Recipe):
+    def promises(self):
+        return {"rows": False}  # the batch is one sequence
+
     class Middle(nn.Module):
         def __init__(self):
             super().__init__()

@@ -68,12 +68,11 @@ class Future(LeakProbe):
         is_causal = largest(cuts.effects(then, now)[: at + cuts.by]) <= thresholds.LEAK
         ordinary = ~torch.isin(study.tensors[cuts.shifts[0].name], torch.tensor(list(study.first.pad_ids)))
         is_picked = track.counted.sum() < ordinary.sum() / 2
-        which = "its own input" if cuts.by == 0 else "the input before it"
         message = (
-            f"Each position's target is {which}, which changes its prediction by {share(leak.size)}. The "
-            "loss falls to zero, and the model learns only to copy."
+            "Each position's target is an input that it has already read, which changes its prediction by "
+            f"{share(leak.size)}. The loss falls to zero, and the model learns only to copy."
         )
-        cure = "Shift the targets by one position, or hide them in the input."
+        cure = "Shift the targets so that each is the next input, or hide them in the input."
         found = self.verdict_on(
             replace(leak, crossing=None),
             message,
