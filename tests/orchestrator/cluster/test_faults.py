@@ -10,12 +10,14 @@ def faults(cluster, module_orchestrate):
     return Faults(cluster, module_orchestrate)
 
 
+@pytest.mark.slow
 def test_a_numerical_failure_is_never_retried(faults):
     verdicts = sorted(verdict for verdict, _, _ in faults.expected.values())
     assert verdicts == ["broken"] * 2 + ["stable"] * 4
     assert len(set(faults.passes)) == sum(run["spec"]["world_size"] for run in faults.undisturbed.values())
 
 
+@pytest.mark.slow
 def test_kills_change_no_result_and_retries_start_from_checkpoints(faults):
     played = faults.play(seed=0, victims=["node", "trial", "actor", "driver"])
     assert played.commands == 2

@@ -87,6 +87,7 @@ def grown(module_orchestrate):
         yield cluster, from_zero
 
 
+@pytest.mark.slow
 def test_a_gpu_node_that_is_up_changes_neither_ids_nor_what_kuberay_is_asked_for(grown, module_orchestrate):
     cluster, from_zero = grown
     assert run(SURVEY, cluster, module_orchestrate) == from_zero

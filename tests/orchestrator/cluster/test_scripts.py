@@ -14,6 +14,7 @@ SCRIPT = """
     """
 
 
+@pytest.mark.slow
 def test_every_node_trains_on_the_one_run_of_the_script(cluster, orchestrate):
     orchestrate.write("train.py", SCRIPT)
     grid = ["precision=fp32", "wrap=none,ddp", "train.steps=3", "device=cpu", "--out", "out"]

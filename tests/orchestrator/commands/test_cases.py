@@ -1,11 +1,12 @@
 """The models with known answers, from sweep to fix."""
 
 import json
-import os
 
 import pytest
 
-SEEDS = 8 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 2  # of each healthy model
+pytestmark = pytest.mark.slow  # watching/test_agreement.py holds their verdicts on every run
+
+SEEDS = 8  # of each healthy model
 # Healthy, and yet one's own loop would raise, or update BatchNorm's statistics twice.
 WARNINGS_THAT_ARE_NO_ALARM = ("find_unused_parameters", "inside a checkpointed block")
 

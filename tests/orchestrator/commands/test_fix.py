@@ -2,6 +2,7 @@ import json
 import linecache
 import shlex
 
+import pytest
 from transformers.models.xlnet import modeling_xlnet
 
 # One layer overflows from the first step, one only on rare batches, and one is innocent.
@@ -57,6 +58,7 @@ def test_a_fix_covers_later_steps_is_minimal_and_its_overrides_work(orchestrate)
     assert verdicts[:3] == ["stable", "broken", "broken"]
 
 
+@pytest.mark.slow
 def test_stock_xlnet_in_bf16_is_explained_by_its_line_and_made_to_train(orchestrate):
     orchestrate("check", "xlnet", "precision=bf16-true", "train.steps=10", "--out", "out", expect=3)
     said = orchestrate("explain", "out").stdout

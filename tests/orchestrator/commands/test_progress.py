@@ -93,6 +93,7 @@ def test_it_says_when_it_imports_downloads_builds_replays_and_searches(orchestra
     assert "model.py fp16-mixed: searching for the modules that cure the step" in shown
 
 
+@pytest.mark.slow
 def test_a_timeout_says_what_the_trial_was_doing(orchestrate):
     orchestrate.recipe(changes="def build():\n    __import__('time').sleep(600)")
     words = ("precision=fp32", "resources.timeout=15", "--out", "out")

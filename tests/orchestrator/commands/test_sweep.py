@@ -98,6 +98,7 @@ def test_a_stored_trial_runs_again_without_ray(first_sweep, module_orchestrate):
     assert json.loads(done.stdout)["losses"] == trial["losses"]
 
 
+@pytest.mark.slow
 def test_plan_predicts_the_sweeps_trials_and_a_budget_skips_those_that_cannot_fit(
     first_sweep, module_orchestrate
 ):
@@ -170,7 +171,9 @@ def test_a_trial_that_changes_global_state_leaves_the_next_one_alone(orchestrate
     assert a == a_again != b
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=["SIGKILL", "Ctrl-C"])
+@pytest.mark.parametrize(
+    "blow", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)], ids=["SIGKILL", "Ctrl-C"]
+)
 def test_an_interrupted_sweep_leaves_no_process_and_resumes_without_loss_or_repeat(orchestrate, blow):
     orchestrate.recipe(changes=SLOW)
     words = ("check", "model.py", "precision=fp32", "seed=range(0,8)", "train.steps=8", "--out", "out")

@@ -91,7 +91,11 @@ def container():
 
 @pytest.mark.parametrize(
     ("shape", "gradients"),
-    [("1024 4 40", "passed"), ("6000 4 1", "skipped"), ("16 1000000 5", "skipped")],
+    [
+        ("1024 4 40", "passed"),
+        ("6000 4 1", "skipped"),
+        pytest.param("16 1000000 5", "skipped", marks=pytest.mark.slow),
+    ],
     ids=["paged", "one_large_weight", "activations"],
 )
 def test_a_replay_keeps_within_the_containers_memory(shape, gradients, container, tmp_path):

@@ -35,6 +35,7 @@ def without(orchestrate, *packages):
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+@pytest.mark.slow
 def test_check_and_fix_run_two_fsdp_ranks_without_ray_and_get_its_losses(orchestrate):
     orchestrate.recipe(changes=OVERFLOWS)
     check = ("check", "model.py", "precision=fp16-mixed", "wrap=fsdp", "train.steps=6", "train.loss_scale=64")

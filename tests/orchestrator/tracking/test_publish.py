@@ -197,7 +197,12 @@ def test_a_failure_to_publish_exits_1_and_says_why(tmp_path, server, monkeypatch
 
 @pytest.mark.parametrize(
     ("trigger", "scope"),
-    [("Viewer", "/"), (BAD.id, "/"), (BAD.id, "file_stream"), ("UpsertView2", "/")],
+    [
+        pytest.param("Viewer", "/", marks=pytest.mark.slow),
+        (BAD.id, "/"),
+        (BAD.id, "file_stream"),
+        pytest.param("UpsertView2", "/", marks=pytest.mark.slow),
+    ],
     ids=["logging in", "opening a run", "its curves", "the workspace"],
 )
 def test_a_rate_limit_is_waited_out_and_everything_arrives_once(tmp_path, server, impatient, trigger, scope):

@@ -25,13 +25,13 @@ def known_cases():
     for case in runpy.run_path(str(PLANTED))["Recipe"].__subclasses__():
         if not case.checkpoint:
             spec = Spec(f"{PLANTED}:{case.__name__}", case.precision, train=Train(steps=8, loss_scale=256.0))
-            yield pytest.param(spec, id=case.__name__)
+            yield pytest.param(spec, {}, id=case.__name__)
     for answers in sorted(TESTS.parent.parent.glob("shared/*cases/expected.json")):
         for name, case in json.loads(answers.read_text()).items() if "fp8" not in str(answers) else ():
             steps = 400 if "overrides" in case else 60
             spec = Spec(str(answers.with_name(f"{name}.py")), case["precision"], train=Train(steps=steps))
             if case["wrap"] == "none" or case["verdict"] == ["stable"]:
-                yield pytest.param(spec, id=name)
+                yield pytest.param(spec, case, id=name)
 
 
 def watched_loop(spec, out):
@@ -58,11 +58,15 @@ def watched_loop(spec, out):
     return orchestrator.load(out).trials[0]
 
 
-@pytest.mark.parametrize("spec", known_cases())
-def test_a_trial_and_a_watched_loop_agree_on_kind_module_and_line(spec, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("spec", "answer"), known_cases())
+def test_a_trial_and_a_watched_loop_agree_on_kind_module_and_line(spec, answer, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     (judgement, measured), run = _judged(spec), watched_loop(spec, tmp_path)
     fault = judgement.fault
+    assert "verdict" not in answer or judgement.verdict in answer["verdict"]
+    assert "kind" not in answer or fault.kind in answer["kind"]
+    assert "module" not in answer or f"{fault.module}.".startswith(f"{answer['module']}.")
+    assert "line" not in answer or fault.source == f"{Path(spec.recipe).name}:{answer['line']}"
     if fault and (fault.op == INPUT or (fault.op, fault.phase) == (BUFFER, "optimizer")):
         assert run.fault is None
         pytest.xfail("only a twin shows a cast before the model, or an average outside its forward pass")

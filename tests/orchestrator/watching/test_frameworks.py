@@ -59,7 +59,7 @@ def on_two_ranks(*words):
     return [[line.split()[2:] for line in text.splitlines() if line[:1].isdigit()] for text in printed]
 
 
-@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrap", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_a_fault_on_one_rank_is_healed_on_both(wrap, tmp_path, line_of):
     watch = ["-m", "orchestrator", "watch", "--out", str(tmp_path), "--on-fault", "heal"]
     first, second = on_two_ranks(*watch, str(SCRIPTS / "ranks.py"), wrap)

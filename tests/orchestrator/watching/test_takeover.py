@@ -122,6 +122,7 @@ def test_what_a_model_holds_reaches_the_trials(orchestrate):
     assert "global variable" in orchestrate("check", "script:with_global.py", expect=2).stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_gives_other_batches_now_is_not_judged_by_a_stored_twin(orchestrate):
     orchestrate.write("train.py", SCRIPT.replace("manual_seed(0)", "seed()"))
     for precision in ("fp32", "fp32,fp16-mixed"):

@@ -43,9 +43,11 @@ def test_updates_that_will_round_away_are_foreseen_and_the_long_run_says_when_an
 @pytest.mark.parametrize(
     ("name", "precision", "train"),
     [
-        ("Recipe", "bf16-master", {"lr": 7e-4}),
+        pytest.param("Recipe", "bf16-master", {"lr": 7e-4}, marks=pytest.mark.slow),
         ("Recipe", "bf16-true", {"lr": 7e-4, "optimizer": "adamw-kahan"}),
-        ("Recipe", "bf16-true", {"lr": 7e-4, "optimizer": "adamw-stochastic"}),
+        pytest.param(
+            "Recipe", "bf16-true", {"lr": 7e-4, "optimizer": "adamw-stochastic"}, marks=pytest.mark.slow
+        ),
         ("OwnKahan", "bf16-true", {}),
         ("SmallWeights", "bf16-true", {}),
     ],

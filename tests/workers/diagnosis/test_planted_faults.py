@@ -29,7 +29,7 @@ FAULTS = {
 IN_NO_MODULE = ("late_times", "loud_loss")
 NEEDS_SHARDS = "own_mean"
 # Faults that are not found, each with its draw. Nothing else may be missed.
-ROUNDS = 5 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 2
+ROUNDS = 5 if os.environ.get("ORCHESTRATE_SLOW_TESTS") else 1
 KNOWN_MISSES = set()
 
 

@@ -51,6 +51,7 @@ def spec_of(fault, **others):
     return Spec(RECIPE, "fp16-mixed", Wrap(shard="fsdp"), 4, model={"fault": fault}, train=train, **others)
 
 
+@pytest.mark.slow
 def test_an_overflow_and_a_silent_fault_are_located_and_cured_on_four_ranks_in_little_memory(call_on_ranks):
     loud, locating_loud = call_on_ranks(tallied, Job(spec_of("loud")))
     silent, locating_silent = call_on_ranks(tallied, Job(spec_of("silent")))

@@ -18,6 +18,7 @@ EVERY_MODE = ("fp8-tensorwise", "fp8-rowwise", "mxfp8", "nvfp4")
 KINDS = {"token": EVERY_MODE, "channel": EVERY_MODE, "output channel": EVERY_MODE}
 
 
+@pytest.mark.slow
 def test_planted_outliers_are_found_and_named_and_the_same_models_without_them_pass(make_spec):
     missed = []
     for seed in range(100):

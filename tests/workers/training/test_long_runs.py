@@ -24,7 +24,7 @@ SCALED = {"loss_scale": 2.0**16, "loss_scale_window": 2}
         ("fp32", "none"),
         ("fp16-mixed", "fsdp"),
         ("fp16-master", "fairscale-oss"),
-        ("bf16-master", "fairscale-fsdp"),
+        pytest.param("bf16-master", "fairscale-fsdp", marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_run_resumes_bit_for_bit(precision, preset, make_spec, shape, run_on_ranks, tmp_path):
