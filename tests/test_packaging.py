@@ -69,6 +69,7 @@ def test_each_extra_holds_what_its_error_promises_and_dev_holds_them_all():
     assert PROJECT["name"] not in declared(line for lines in OPTIONAL.values() for line in lines)
 
 
+@pytest.mark.slow
 def test_every_built_in_recipe_trains_without_the_extras(orchestrate):
     blocked = [library for libraries in EXTRAS.values() for library in libraries]
     orchestrate.write("plain/sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({blocked}))")

@@ -1,6 +1,6 @@
 """Losses, faults and fixes that no restructuring may change.
 
-After a deliberate change, `REPIN=1 pytest tests/test_pinned_results.py` writes them again.
+After a deliberate change, a run with `REPIN=1 ORCHESTRATE_SLOW_TESTS=1` writes them again.
 """
 
 import json
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parent
 PINNED = TESTS / "pinned_results.json"

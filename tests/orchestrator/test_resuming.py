@@ -108,6 +108,7 @@ def test_the_measuring_version_changes_with_the_workers_code(tmp_path, monkeypat
     assert identity.measuring_version() == before != version()
 
 
+@pytest.mark.slow
 def test_stale_results_and_fixes_are_measured_again_and_kept_until_then(orchestrate):
     changes = """
         import os

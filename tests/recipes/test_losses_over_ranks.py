@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 RANK = """
 import sys
 import torch
@@ -33,6 +35,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_loss_and_gradients_of_one_process(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     ranks = [

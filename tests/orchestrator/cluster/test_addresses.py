@@ -5,6 +5,7 @@ import pytest
 from tests.orchestrator.cluster.nodes import free_port
 
 
+@pytest.mark.slow
 def test_an_address_that_is_closed_or_silent_is_named(orchestrate):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         commands = {

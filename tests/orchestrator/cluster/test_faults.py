@@ -4,27 +4,26 @@ import pytest
 
 from tests.orchestrator.cluster.faults import Faults, stored
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def faults(cluster, module_orchestrate):
     return Faults(cluster, module_orchestrate)
 
 
-@pytest.mark.slow
 def test_a_numerical_failure_is_never_retried(faults):
     verdicts = sorted(verdict for verdict, _, _ in faults.expected.values())
     assert verdicts == ["broken"] * 2 + ["stable"] * 4
     assert len(set(faults.passes)) == sum(run["spec"]["world_size"] for run in faults.undisturbed.values())
 
 
-@pytest.mark.slow
 def test_kills_change_no_result_and_retries_start_from_checkpoints(faults):
     played = faults.play(seed=0, victims=["node", "trial", "actor", "driver"])
     assert played.commands == 2
     assert played.resumed_from_checkpoints
 
 
-@pytest.mark.slow
 def test_fix_runs_on_the_cluster(faults, cluster, module_orchestrate):
     trials = module_orchestrate.report("undisturbed")["trials"]
     (broken,) = (t["id"] for t in trials if (t["verdict"], t["wrap"]) == ("broken", "none"))
@@ -40,7 +39,6 @@ def test_a_trial_too_large_for_the_cluster_is_refused_with_the_numbers(cluster, 
     assert "needs 4 CPUs, but the cluster's 2 nodes have 2 CPUs" in errors
 
 
-@pytest.mark.slow
 def test_a_node_that_comes_within_the_wait_is_used(cluster, orchestrate):
     orchestrate.recipe()
     grid = ("precision=fp32", "train.steps=3", "resources.cpus=2", "resources.wait=600")

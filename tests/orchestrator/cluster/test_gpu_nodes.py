@@ -94,6 +94,7 @@ def test_a_gpu_node_that_is_up_changes_neither_ids_nor_what_kuberay_is_asked_for
     assert from_zero["demand"] == {"CPU": 1, "GPU": 1}
 
 
+@pytest.mark.slow
 def test_each_rank_has_its_own_gpu_and_sees_those_of_the_trials_other_share_on_its_node(
     grown, module_orchestrate
 ):

@@ -82,6 +82,7 @@ def shown_on_a_terminal(orchestrate, words, awaited, **environment):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_it_says_when_it_imports_downloads_builds_replays_and_searches(orchestrate, weights):
     orchestrate.recipe(changes=SLOW_IN_EVERY_PART)
     activities = [": importing model", ": downloading", ": building the model", ": replaying the step"]

@@ -92,7 +92,7 @@ def container():
 @pytest.mark.parametrize(
     ("shape", "gradients"),
     [
-        ("1024 4 40", "passed"),
+        pytest.param("1024 4 40", "passed", marks=pytest.mark.slow),
         ("6000 4 1", "skipped"),
         pytest.param("16 1000000 5", "skipped", marks=pytest.mark.slow),
     ],

@@ -69,6 +69,7 @@ print(*gpu["blame"](gpu["results_of"]({0: gpu["spec_of"]("LinearOverflow", "fp16
     assert done.stdout.split() == ["broken", "overflow", "middle.2"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_search_that_is_killed_is_a_failure_and_costs_no_other_trial_its_fix(orchestrate):
     killed_in_a_search = """
 import os, traceback

@@ -58,7 +58,7 @@ def watched_loop(spec, out):
     return orchestrator.load(out).trials[0]
 
 
-@pytest.mark.parametrize(("spec", "answer"), known_cases())
+@pytest.mark.parametrize(("spec", "answer"), list(known_cases()))
 def test_a_trial_and_a_watched_loop_agree_on_kind_module_and_line(spec, answer, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     (judgement, measured), run = _judged(spec), watched_loop(spec, tmp_path)

@@ -109,6 +109,7 @@ def test_the_lag_of_a_half_checkpoint_is_told_and_does_fade(train_and_judge):
     assert long.gap.value < short.gap.value / 5
 
 
+@pytest.mark.slow
 def test_a_module_that_first_runs_late_is_replayed_from_its_own_state(run_on_ranks, faithful):
     measured = faithful(run_on_ranks(spec_of("RunsLate", "fp32", Wrap(shard="ddp"), steps=52)))
     assert measured.gradient_checks[-1].step == 50

@@ -47,6 +47,7 @@ def test_tied_frozen_and_unused_weights_train_alike_with_clipping_and_accumulati
     ("recipe", "preset"),
     [("seq2seq", "fsdp-checkpoint"), ("wav2vec2", "fairscale-oss"), ("clip", "fsdp"), ("xlnet", "ddp")],
 )
+@pytest.mark.slow
 def test_built_in_recipes_train_alike(recipe, preset, make_spec, trains_alike):
     trains_alike(make_spec(recipe, "fp32", preset, model=NO_DROPOUT, train={"batch_size": 4}))
 
@@ -98,6 +99,7 @@ def test_layerdrop_skips_the_same_blocks_on_every_rank_and_leaves_them_unchanged
         ("fairscale-oss", {"offload_activations": True}, 2),
     ],
 )
+@pytest.mark.slow
 def test_wrap_keys_leave_the_losses_alone(preset, keys, ranks, make_spec, shape, trains_alike):
     trains_alike(make_spec(shape("Tied"), "fp32", preset, wrap=keys, world_size=ranks, train=MIXED_BAG))
 

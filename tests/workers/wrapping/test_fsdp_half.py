@@ -84,6 +84,7 @@ def test_an_overflow_is_found_in_its_module(make_spec, shape, run_on_ranks):
     ("island", "plan_first"),
     [("model.layers.0.mlp.down_proj", True), ("model.layers.0", False), ("model", True)],
 )
+@pytest.mark.slow
 def test_a_plan_holds_here_and_in_accelerate(
     island, plan_first, make_spec, shape, run_on_ranks, faithful, in_accelerate
 ):
