@@ -12,7 +12,7 @@ from ..runtime import free_memory
 from ..runtime.optimizer_copies import copy_of, step_unseen
 from ..runtime.readout import read_numbers
 from ..runtime.subject import Subject
-from ..runtime.tensors import floats_in, local, size_in_bytes, tensors_in
+from ..runtime.tensors import floats_in, local, parameters_of, size_in_bytes, tensors_in
 from ..schema.modes import MODES, Precision
 from ..schema.records import Fault
 from ..schema.vocabulary import Kind, Phase
@@ -44,7 +44,7 @@ def replay_update(subject: Subject, step: int) -> Fault | None:
     """Takes the update again on copies, with the same gradients, from a cleaned state."""
     mode = MODES[subject.spec.precision]
     for optimizer in subject.optimizers:
-        weights = [p for group in optimizer.param_groups for p in group["params"]]
+        weights = parameters_of(optimizer)
         if not all_finite([*weights, *tensors_in(list(optimizer.state.values()))]):
             if not _has_room_for_copies(subject, [*weights, *subject.optimizer_state()]):
                 return _untraced(optimizer, step)

@@ -21,6 +21,7 @@ from ..runtime.digests import MODULUS, Samples, first_values
 from ..runtime.live_objects import scheduler_of
 from ..runtime.module_state import Key
 from ..runtime.storage import off_device
+from ..runtime.tensors import parameters_of
 from ..schema.fingerprints import SAMPLED_BUFFERS, Mark, Marks
 from ..schema.records import Measurements
 from ..watch.probe import At, Found, Probe
@@ -228,7 +229,7 @@ class Fingerprints(Probe):
         if optimizer not in self._sampled:
             subject = self.subject
             weights = [subject.updated.get(name, each) for name, each in subject.parallel.parameters.items()]
-            held = {w for group in optimizer.param_groups for w in group["params"]} if optimizer else set()
+            held = set(parameters_of(optimizer)) if optimizer else set()
             trained = [weight for weight in weights if weight.requires_grad]
             self._sampled[optimizer] = _spread([w for w in trained if w in held] or trained, _WEIGHTS)
         return self._sampled[optimizer]

@@ -1,4 +1,4 @@
-"""Reaching the tensors inside batches, module outputs and sharded parameters."""
+"""Reaching the tensors inside batches, module outputs, optimizers and sharded parameters."""
 
 import copy
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 HALF = (torch.float16, torch.bfloat16)
 _MOST_ROWS, _VALUES_OF_A_ROW = 64, 1024
@@ -188,3 +189,7 @@ def elements(batch: Any) -> int:
 def sizes(batch: Any) -> list[int]:
     """The number of elements in all, and then in each tensor."""
     return [elements(batch), *(tensor.numel() for tensor in tensors_in(batch))]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -16,7 +16,7 @@ from ..precision.scaling import LossScaler
 from ..runtime import randomness
 from ..runtime.ranks import Ranks, alone
 from ..runtime.subject import Rerun
-from ..runtime.tensors import dtype_name
+from ..runtime.tensors import dtype_name, parameters_of
 from ..schema import thresholds, wrap_rules
 from ..schema.modes import MODES
 from ..schema.records import Measurements
@@ -170,9 +170,9 @@ def assemble(
 
     made = optimizers.create(recipe, model, spec)
     name_of: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    if any(p not in name_of for optimizer in made for p in optimizers.parameters_of(optimizer)):
+    if any(p not in name_of for optimizer in made for p in parameters_of(optimizer)):
         raise ValueError("optimizer() holds a tensor that is not a parameter of the model")
-    orders = [[name_of[p] for p in optimizers.parameters_of(optimizer)] for optimizer in made]
+    orders = [[name_of[p] for p in parameters_of(optimizer)] for optimizer in made]
     owners = turns.owners(recipe, made, name_of)
     shapes = {name: parameter.shape for parameter, name in name_of.items()}
     limits.require_possible(spec, model, made)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ...errors import CannotRun
 from ...recipes.loader import Recipe, needs_a_closure
 from ..precision.rounding_optimizers import AdamWKahan, AdamWStochastic
+from ..runtime.tensors import parameters_of
 from ..schema.spec import Spec, Train
 
 _KINDS: dict[str, type[torch.optim.AdamW]] = {
@@ -60,10 +61,6 @@ def step(optimizer: Optimizer) -> None:
         if "closure" in str(error).lower() or "'NoneType' object is not callable" in str(error):
             raise needs_a_closure(optimizer) from error
         raise
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def step_count(count: float | Tensor, optimizer: Optimizer, parameter: Tensor) -> Tensor:

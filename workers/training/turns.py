@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ...errors import InputError
 from ...recipes.loader import Recipe
+from ..runtime.tensors import parameters_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def owners(recipe: Recipe, optimizers: list[Optimizer], names: dict[Tensor, str]
     if not any(turns):
         return found
     for turn, optimizer in zip(turns, optimizers, strict=True):
-        for name in (names[parameter] for group in optimizer.param_groups for parameter in group["params"]):
+        for name in (names[parameter] for parameter in parameters_of(optimizer)):
             if found.setdefault(name, turn) != turn:
                 raise InputError(
                     f"{recipe.name}: optimizers {found[name]} and {turn} have their own losses, but both "

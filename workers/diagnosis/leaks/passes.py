@@ -104,7 +104,8 @@ class Pass(Observer):
 
     def _see(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        if name.strip("_") in _BY_LENGTH and len(args) > 1 and isinstance(args[1], Tensor):
+        op = name.strip("_")  # as a function, an operator or in place
+        if op in _BY_LENGTH and len(args) > 1 and isinstance(args[1], Tensor):
             self.seen.reads_lengths |= not args[1].is_floating_point()
         if func is nn.functional.batch_norm:
             args, kwargs = _without_statistics(*args, **kwargs)
@@ -113,9 +114,9 @@ class Pass(Observer):
         elif func is nn.functional.embedding:
             self.seen.embedded.append(args[0].cpu())
             self.seen.pad_ids |= {kwargs.get("padding_idx")} - {None}
-        elif name.strip("_") in ("eq", "ne", "gt") and type(args[-1]) is int and args[0].dim() == 2:
+        elif op in ("eq", "ne", "gt") and type(args[-1]) is int and args[0].dim() == 2:
             self.seen.pad_ids |= set() if args[0].is_floating_point() else {args[-1]}
-        elif name.strip("_") in ("eq", "ne") and _are_views_of_one(*args[:2]):
+        elif op in ("eq", "ne") and _are_views_of_one(*args[:2]):
             self.seen.matches_numbers |= not args[0].is_floating_point()
         elif name == "_pack_padded_sequence":
             self._length_before_packing = args[0].shape[1 if args[2] else 0]
@@ -124,12 +125,15 @@ class Pass(Observer):
             args = (*args[:4], max(args[4], self._length_before_packing))
         elif name in (*BY_CLASS, *BY_VALUE, "gather") and len(self.seen.scored) < _MOST_SCORED:
             self._note_scored(name, args, kwargs)
-        elif name.strip("_") == "sub" and not self._modules and len(self.seen.scored) < _MOST_SCORED:
-            pair = sorted(floats_in(args), key=lambda each: not each.requires_grad)  # an error by hand
-            is_alike = len(pair) == 2 and pair[0].shape == pair[1].shape and pair[0].dim() > 1
-            if is_alike and not pair[1].requires_grad:
-                self._note_scored("sub", pair, {})
+        elif op == "sub" and not self._modules and len(self.seen.scored) < _MOST_SCORED:
+            self._note_error_by_hand(args)
         return self.call(name, func, args, kwargs)
+
+    def _note_error_by_hand(self, args: Any) -> None:
+        pair = sorted(floats_in(args), key=lambda each: not each.requires_grad)
+        is_alike = len(pair) == 2 and pair[0].shape == pair[1].shape and pair[0].dim() > 1
+        if is_alike and not pair[1].requires_grad:
+            self._note_scored("sub", pair, {})
 
     def _note_scored(self, name: str, args: Any, kwargs: Any) -> None:
         given, targets = args[0], args[-1] if name == "gather" else args[1]

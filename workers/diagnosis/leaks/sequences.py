@@ -152,7 +152,9 @@ def outputs_of(study: Study, layout: Layout) -> list[Track]:
 
 
 def _items(values: Tensor, layout: Layout, ids: bool) -> Tensor:
-    values, has_features = values if ids else layout.channels_last(values), ids or values.dim() > 2
+    if not ids:
+        values = layout.channels_last(values)
+    has_features = ids or values.dim() > 2
     return values.reshape(-1, values.shape[-1] if has_features else 1)
 
 

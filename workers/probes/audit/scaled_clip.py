@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...runtime.conduct import Clipping
 from ...runtime.readout import read_numbers
-from ...runtime.tensors import is_sharded, size_of
+from ...runtime.tensors import is_sharded, parameters_of, size_of
 from ...schema import thresholds
 from ...schema.records import Finding
 from ...schema.vocabulary import Mistake
@@ -49,8 +49,8 @@ class ScaledClip(Audit):
         """It is given no weights, or those of a copy that nothing trains."""
         if clipping.gradients:
             return False
-        groups = (group for optimizer in self.subject.optimizers for group in optimizer.param_groups)
-        return {id(w) for group in groups for w in group["params"]}.isdisjoint(map(id, clipping.parameters))
+        held = {id(weight) for optimizer in self.subject.optimizers for weight in parameters_of(optimizer)}
+        return held.isdisjoint(map(id, clipping.parameters))
 
     def updating(self) -> AbstractContextManager[Any]:
         self._shrunk = 1.0
