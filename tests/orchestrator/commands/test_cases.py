@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.slow  # watching/test_agreement.py holds their verdicts on every run
+pytestmark = pytest.mark.slow  # watching/test_agreement.py holds their verdicts, but for faults of a wrap
 
 SEEDS = 8  # of each healthy model
 # Healthy, and yet one's own loop would raise, or update BatchNorm's statistics twice.

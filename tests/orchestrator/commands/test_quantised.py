@@ -21,7 +21,6 @@ def trials(module_orchestrate):
     return {trial["precision"]: trial for trial in module_orchestrate.report("out")["trials"]}
 
 
-@pytest.mark.slow
 def test_the_twin_is_bf16_mixed_and_has_a_verdict_of_its_own(trials):
     assert trials["fp8-tensorwise"]["twin"] == trials["bf16-mixed"]["id"]
     assert (trials["bf16-mixed"]["twin"], trials["bf16-mixed"]["verdict"]) == (trials["fp32"]["id"], "stable")
